@@ -1,0 +1,1 @@
+"""Exact control of gradients on NumPy, PyTorch and JAX."""

@@ -1,0 +1,11 @@
+"""Names for the types that no one class describes."""
+
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+"""An array of any engine, traced or plain. The frameworks are optional, so it cannot name them."""
+
+Tree: TypeAlias = Any
+"""An array, or any nesting of containers of arrays."""
+
+Shape: TypeAlias = tuple[int, ...]
