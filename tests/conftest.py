@@ -1,0 +1,37 @@
+"""Runs any test that asks for the `engine` fixture once on each engine. None is ever skipped."""
+
+import os
+
+import pytest
+
+from support.engines import ENGINE_NAMES, JAX_CPU_DEVICES, Engine
+
+# JAX reads these when it is first imported. Setting them here, and not through `jax.config`,
+# spares the tests of the built-in engine that import.
+os.environ["JAX_ENABLE_X64"] = "1"
+os.environ["JAX_NUM_CPU_DEVICES"] = str(JAX_CPU_DEVICES)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        help="where PyTorch and JAX arrays are put, such as cpu, cuda or cuda:1",
+    )
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session")
+def engines(device):
+    """All three engines by name, for a test that compares them."""
+    return {name: Engine(name, device) for name in ENGINE_NAMES}
+
+
+@pytest.fixture(params=ENGINE_NAMES)
+def engine(request, engines):
+    """Each engine in turn. `@pytest.mark.parametrize("engine", [...], indirect=True)` narrows."""
+    return engines[request.param]
