@@ -1,0 +1,134 @@
+"""Choosing the engine from the arrays at hand, and loading it when it is first met.
+
+A framework that is not in `sys.modules` can have made no array, so it is never imported to ask.
+"""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gradvalve import containers
+from gradvalve.containers import Container, constant_when_compiled
+from gradvalve.engines.protocol import Engine
+from gradvalve.errors import EngineError
+from gradvalve.sparse import RowSparse
+from gradvalve.tree import Structure
+
+_ENGINES: dict[str, Engine] = {}
+_OWNERS: dict[type, Engine | None] = dict.fromkeys((float, int, bool, str, type(None)))
+
+
+@constant_when_compiled
+def engine_named(name: str) -> Engine:
+    """Return the engine `"numpy"`, `"torch"` or `"jax"`."""
+    if name not in _ENGINES:
+        _ENGINES[name] = _load(name)
+    return _ENGINES[name]
+
+
+@constant_when_compiled
+def engine_of_type(kind: type) -> Engine | None:
+    """Return the engine whose arrays have this type, or `None` if it is no array."""
+    try:
+        return _OWNERS[kind]
+    except KeyError:
+        name = _owner_name(kind)
+        return _OWNERS.setdefault(kind, None if name is None else engine_named(name))
+
+
+def engine_of_leaf(leaf: Any) -> Engine | None:
+    """Return the engine of one leaf, or `None` if it is no array."""
+    if type(leaf) is RowSparse:
+        leaf = leaf.values
+    return engine_of_type(type(leaf))
+
+
+def find_engine(
+    leaves: Iterable[Any], caller: str, structure: Structure | None = None
+) -> Engine | None:
+    """Return the one engine of the arrays among `leaves`, or `None` if there are none.
+
+    Arrays of two engines raise `EngineError`, which names `caller` and a path in `structure`.
+    """
+    found = None
+    for position, leaf in enumerate(leaves):
+        engine = engine_of_type(type(leaf.values if type(leaf) is RowSparse else leaf))
+        if engine is None or engine is found:
+            continue
+        if found is not None:
+            place = "" if structure is None else f" at {structure.locate(position)}"
+            raise EngineError(
+                f"{caller}: found a {engine.name} array{place} among {found.name} arrays. "
+                f"Put them on one engine, as with gv.convert(tree, {found.name!r})."
+            )
+        found = engine
+    return found
+
+
+def engine_of(leaves: Iterable[Any], caller: str, structure: Structure | None = None) -> Engine:
+    """Like `find_engine`, but leaves with no array among them get the built-in engine."""
+    return find_engine(leaves, caller, structure) or engine_named("numpy")
+
+
+@constant_when_compiled
+def share_containers() -> None:
+    """If JAX is in use, load its engine, which registers gradvalve's containers as pytrees."""
+    if "jax" not in _ENGINES and _is_imported("jax"):
+        engine_named("jax")
+
+
+def _is_imported(framework: str) -> bool:
+    return sys.modules.get(framework) is not None
+
+
+def _load(name: str) -> Engine:
+    engine: Engine
+    try:
+        if name == "numpy":
+            from gradvalve.engines.numpy import ENGINE as engine
+        elif name == "torch":
+            from gradvalve.engines.torch import ENGINE as engine
+        elif name == "jax":
+            from gradvalve.engines.jax import ENGINE as engine
+        else:
+            raise EngineError(f"there is no engine {name!r}. Choose 'numpy', 'torch' or 'jax'.")
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise EngineError(
+            f"the {name} engine needs the package {name}: pip install 'gradvalve[{name}]'"
+        ) from error
+    return engine
+
+
+def _owner_name(kind: type) -> str | None:
+    if issubclass(kind, np.ndarray | np.generic):
+        return None if issubclass(kind, np.character) else "numpy"
+    if _is_imported("torch") and issubclass(kind, sys.modules["torch"].Tensor):
+        return "torch"
+    if _is_imported("jax"):
+        framework = sys.modules["jax"]
+        if issubclass(kind, (framework.Array, framework.core.Tracer)):
+            return "jax"
+        # What JAX makes of a Python or NumPy constant while it traces.
+        if kind.__module__.startswith("jax.") and hasattr(kind, "__array__"):
+            return "jax"
+    if kind.__module__.startswith("scipy.sparse") and hasattr(kind, "tocsr"):
+        return "numpy"
+    if kind.__module__.startswith("gradvalve.") and hasattr(kind, "__array_function__"):
+        return "numpy"
+    return None
+
+
+def _framework_container(kind: type) -> Container | None:
+    if _owner_name(kind) is not None:
+        return None
+    if _is_imported("torch") and issubclass(kind, sys.modules["torch"].nn.Module):
+        return engine_named("torch").container(kind)
+    return engine_named("jax").container(kind) if _is_imported("jax") else None
+
+
+containers.add_hook(_framework_container)
+RowSparse._find_engine = engine_of
