@@ -1,0 +1,163 @@
+"""The engine protocol, in terms of JAX's own transforms."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+from gradvalve.containers import Container
+from gradvalve.engines import engine_of_type
+from gradvalve.engines.jax import custom, valves
+from gradvalve.engines.jax.compiled import Compiled
+from gradvalve.engines.jax.namespace import NAMESPACE
+from gradvalve.engines.jax.pytrees import Pytree, is_registered
+from gradvalve.engines.protocol import Arrays, Cell, Engine, FlatFunction, FunctionWithAux
+from gradvalve.errors import TraceError
+from gradvalve.typing import Array, Shape
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """JAX's token for a trace, which can be compared but not hashed."""
+
+    state: object = field(hash=False)
+
+
+def _current_trace() -> _Trace:
+    # JAX 0.10 moved the function.
+    home: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
+    return _Trace(home.get_opaque_trace_state(None))
+
+
+with jax.core.eval_context():
+    _NO_TRACE = _current_trace()
+
+
+class _ArrayCell(Cell):
+    def write_rows(self, indices: Array, values: Array) -> None:
+        self.value = self.value.at[indices].set(values)
+
+
+class JaxEngine(Engine):
+    name = "jax"
+    namespace = NAMESPACE
+
+    def container(self, kind: type) -> Container | None:
+        return Pytree(kind) if is_registered(kind) else None
+
+    def is_array(self, leaf: Any) -> bool:
+        return engine_of_type(type(leaf)) is self
+
+    def is_floating(self, leaf: Any) -> bool:
+        return self.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+    def trainable(self, leaf: Array) -> Array:
+        return leaf
+
+    def to_numpy(self, leaf: Array) -> Any:
+        if isinstance(leaf, jax.core.Tracer):
+            raise TraceError(
+                "a JAX array that is being differentiated, batched or compiled cannot leave JAX. "
+                "Return it from the transformed function, and convert or save it outside."
+            )
+        return np.array(leaf)
+
+    def from_numpy(self, array: Any, like: Array | None = None) -> Array:
+        # JAX may share the memory of a NumPy array, or read it after this call has returned.
+        return _beside(jnp.asarray(np.array(array)), like)
+
+    def scalar(self, value: float, like: Array) -> Array:
+        return _beside(jnp.asarray(value, like.dtype), like)
+
+    def zeros(self, shape: Shape, like: Array) -> Array:
+        if shape == like.shape:
+            return jnp.zeros_like(like, like.dtype)
+        return _beside(jnp.zeros(shape, like.dtype), like)
+
+    def widest_float(self, like: Array) -> Any:
+        return jax.dtypes.canonicalize_dtype(np.float64)
+
+    def cell(self, value: Array) -> Cell:
+        return _ArrayCell(value)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return valves.stop_gradient(x)
+
+    def scale_gradient(self, x: Array, scale: Any, name: str) -> Array:
+        return valves.scale_gradient(x, scale)
+
+    def straight_through(self, value: Array, surrogate: Array) -> Array:
+        return valves.straight_through(value, surrogate)
+
+    def hook_gradient(self, arrays: Arrays, hook: FlatFunction, name: str) -> Arrays:
+        return custom.hook_gradient(arrays, hook, name)
+
+    def custom_gradient(
+        self,
+        function: FlatFunction,
+        arrays: Arrays,
+        vjp: custom.UserRule,
+        jvp: custom.UserRule | None,
+        name: str,
+    ) -> Arrays:
+        return custom.custom_gradient(function, arrays, vjp, jvp, name)
+
+    def vjp(
+        self, function: FunctionWithAux, primals: Arrays, *, once: bool, detach: bool = False
+    ) -> tuple[Arrays, Arrays, FlatFunction]:
+        outputs, transposed, aux = jax.vjp(_on_lists(function), list(primals), has_aux=True)
+
+        def pullback(heads: Arrays) -> Arrays:
+            pairs = zip(heads, outputs, strict=True)
+            dense = [jnp.zeros_like(out) if head is None else head for head, out in pairs]
+            return list(transposed(dense)[0])
+
+        return outputs, aux, pullback
+
+    def jvp(
+        self, function: FunctionWithAux, primals: Arrays, tangents: Arrays
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        operands = (list(primals),), (list(tangents),)
+        outputs, moved, aux = jax.jvp(_on_lists(function), *operands, has_aux=True)
+        return outputs, aux, moved
+
+    def vmap(self, function: FlatFunction, arrays: Arrays) -> Arrays:
+        return list(jax.vmap(function)(list(arrays)))
+
+    def checkpoint(self, function: FlatFunction, arrays: Arrays) -> Arrays:
+        return list(jax.checkpoint(function)(list(arrays)))
+
+    def jit(self, function: Callable[..., Any]) -> Any:
+        return Compiled(function)
+
+    def compilation(self) -> Hashable | None:
+        # Any JAX trace counts: state written under `grad` or `vmap` would hold a stale tracer too.
+        trace = _current_trace()
+        return None if trace == _NO_TRACE else trace
+
+    def is_concrete(self, array: Array) -> bool:
+        return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None
+
+    def add_rows(self, dense: Array, indices: Array, values: Array) -> Array:
+        return jnp.asarray(dense).at[indices].add(values)
+
+
+def _on_lists(function: FunctionWithAux) -> FunctionWithAux:
+    def listed(primals: Arrays) -> tuple[Arrays, Arrays]:
+        outputs, aux = function(primals)
+        return list(outputs), list(aux)
+
+    return listed
+
+
+def _beside(array: Array, like: Array | None) -> Array:
+    """`array` on the devices of `like`, if that was put on any. Otherwise JAX moves it on use."""
+    if not isinstance(like, jax.Array) or isinstance(like, jax.core.Tracer) or not like.committed:
+        return array
+    if array.shape == like.shape or len(like.devices()) == 1:
+        return jax.device_put(array, like.sharding)
+    return array

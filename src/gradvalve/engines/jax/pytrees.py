@@ -1,0 +1,70 @@
+"""Makes JAX's pytrees trees to gradvalve, and gradvalve's containers pytrees to JAX."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from jax import tree_util
+
+from gradvalve import containers
+from gradvalve.containers import Container
+
+
+class Pytree(Container):
+    """A type that is registered with JAX, opened one level deep by JAX's own rule."""
+
+    def __init__(self, kind: type) -> None:
+        super().__init__(kind)
+        self.has_attributes = dataclasses.is_dataclass(kind)
+        self.is_mapping = issubclass(kind, Mapping)
+
+    def open(self, node: Any) -> tuple[Iterable[Any], Hashable]:
+        # JAX asks about the node itself first, and then about each child.
+        answers = iter([False])
+        entries, definition = tree_util.tree_flatten_with_path(node, lambda _: next(answers, True))
+        keys = tuple(_plain_key(path[0]) for path, _ in entries)
+        return [child for _, child in entries], (definition, keys)
+
+    def rebuild(self, layout: Any, children: list[Any]) -> Any:
+        return layout[0].unflatten(children)
+
+    def keys(self, layout: Any, count: int) -> Sequence[Hashable]:
+        keys: Sequence[Hashable] = layout[1]
+        return keys
+
+
+def _plain_key(entry: Any) -> Any:
+    for field in ("name", "key", "idx"):
+        if hasattr(entry, field):
+            return getattr(entry, field)
+    return entry
+
+
+def is_registered(kind: type) -> bool:
+    if hasattr(tree_util, "is_tree_node"):
+        return bool(tree_util.is_tree_node(kind))
+    # Older releases cannot be asked about a type without a value of it.
+    from jax._src.tree_util import _registry
+
+    return kind in _registry
+
+
+def register_containers() -> None:
+    for container in containers.REGISTERED:
+        _register(container)
+
+
+def _register(container: Container) -> None:
+    def flatten_with_keys(node: Any) -> tuple[list[tuple[Any, Any]], Hashable]:
+        opened, layout = container.open(node)
+        children = list(opened)
+        entry = tree_util.GetAttrKey if container.has_attributes else tree_util.DictKey
+        keys: Sequence[Any] = container.keys(layout, len(children))
+        return [(entry(key), child) for key, child in zip(keys, children, strict=True)], layout
+
+    def unflatten(layout: Any, children: Iterable[Any]) -> Any:
+        return container.rebuild(layout, list(children))
+
+    tree_util.register_pytree_with_keys(
+        container.kind, flatten_with_keys, unflatten, container.open
+    )
