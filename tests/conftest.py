@@ -18,6 +18,11 @@ def pytest_addoption(parser):
         default="cpu",
         help="where PyTorch and JAX arrays are put, such as cpu, cuda or cuda:1",
     )
+    parser.addoption(
+        "--torch-backend",
+        default="aot_eager",
+        help="the backend of torch.compile in the conformance suite; inductor takes minutes",
+    )
 
 
 @pytest.fixture(scope="session")

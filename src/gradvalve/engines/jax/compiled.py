@@ -1,7 +1,7 @@
 """`jax.jit` over gradvalve's trees, whose leaves need not all be arrays.
 
 Arrays are inputs. So is a Python float, unless it shares an argument with an array: there it is a
-setting of a model, such as a dropout rate, and as an input it would be given a gradient and trained.
+setting of a model, such as a dropout rate, and as an input it would get a gradient and be trained.
 Every other leaf is a constant, and a new value of it compiles again.
 """
 

@@ -5,7 +5,6 @@ own function, and takes its derivative from a surrogate that keeps the singular 
 differentiated branch.
 """
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -68,7 +67,7 @@ def vector_norm(x: Array, /, *, axis: Axes = None, keepdims: bool = False, ord: 
     value = jnp.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
     if not _is_moving(x) or ord == 0 or x.size == 0:
         return value
-    reduce: Callable[..., Array] = {jnp.inf: jnp.max, -jnp.inf: jnp.min}.get(ord, jnp.sum)
+    reduce: Any = {jnp.inf: jnp.max, -jnp.inf: jnp.min}.get(ord, jnp.sum)
     if ord in (1, jnp.inf, -jnp.inf):
         return straight_through(value, reduce(absolute(x), axis, keepdims=keepdims))
     # An even power is smooth at 0, and `abs` would lose its second derivative there.
