@@ -1,0 +1,58 @@
+"""The ways out of `torch.compile`. Importing this loads the compiler, so it is done on use.
+
+The compiler follows calls into gradvalve where it can, which is how valves join a user's graph.
+Where it cannot, it would go on to compile each of gradvalve's own functions separately, for every
+tree and closure that they meet. Those frames are marked as not worth compiling on their own.
+"""
+
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo.eval_frame import skip_code
+
+_SKIPPED_MODULES: set[str] = set()
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+call_uncompiled: Callable[..., Any] = torch.compiler.disable(_call)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def break_graph() -> None:
+    """Make the compiler run the calling function as Python, though it may compile its callees."""
+
+
+def skip_own_frames() -> None:
+    """Mark the functions of every gradvalve module loaded so far."""
+    for name in sys.modules.keys() - _SKIPPED_MODULES:
+        _SKIPPED_MODULES.add(name)
+        if name.startswith("gradvalve."):
+            _skip_members(sys.modules[name], name)
+
+
+def _skip_members(owner: Any, module_name: str) -> None:
+    for member in list(vars(owner).values()):
+        member = member.fget if isinstance(member, property) else member
+        member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+        if getattr(member, "__module__", None) != module_name:
+            continue
+        if isinstance(member, type):
+            _skip_members(member, module_name)
+        elif hasattr(member, "__code__") and not hasattr(member, "_torchdynamo_disable"):
+            _skip(getattr(member, "__wrapped__", member).__code__)
+
+
+def _skip(code: CodeType) -> None:
+    skip_code(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            _skip(constant)
+
+
+skip_own_frames()

@@ -1,0 +1,210 @@
+"""The engine protocol on PyTorch. Whatever takes more than a few lines has a module beside this."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve.containers import Container
+from gradvalve.engines.protocol import (
+    Arrays,
+    Cell,
+    Engine,
+    FlatFunction,
+    FunctionWithAux,
+    Recording,
+    is_sole_reference,
+)
+from gradvalve.engines.torch import (
+    checkpoint,
+    functorch,
+    jit,
+    memory,
+    modules,
+    reverse,
+    rules,
+    sparse,
+    traces,
+    valves,
+)
+from gradvalve.engines.torch.namespace import NAMESPACE
+from gradvalve.sparse import RowSparse
+from gradvalve.typing import Array, Shape
+
+
+class _TensorCell(Cell):
+    def __init__(self, value: Tensor) -> None:
+        super().__init__(value.detach())
+
+    def write(self, value: Tensor) -> None:
+        self.value = value.detach()
+
+    def write_rows(self, indices: Tensor, values: Tensor) -> None:
+        self.value.index_put_((indices,), values.detach())
+
+
+class TorchEngine(Engine):
+    """Differentiates `torch.Tensor`s and `torch.nn.Module`s."""
+
+    name = "torch"
+    namespace = NAMESPACE
+
+    # Leaves
+
+    def container(self, kind: type) -> Container | None:
+        return modules.ModuleContainer(kind) if issubclass(kind, torch.nn.Module) else None
+
+    def is_array(self, leaf: Any) -> bool:
+        return isinstance(leaf, Tensor)
+
+    def is_floating(self, leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.is_floating_point()
+
+    def is_parameter(self, leaf: Any) -> bool:
+        if not (isinstance(leaf, Tensor) and leaf.requires_grad and leaf.is_leaf):
+            return False
+        return not (traces.in_func() and traces.is_wrapped(leaf))
+
+    def is_frozen(self, leaf: Any) -> bool:
+        return isinstance(leaf, torch.nn.Parameter) and not leaf.requires_grad
+
+    def trainable(self, leaf: Tensor) -> Tensor:
+        if self.is_parameter(leaf):
+            return leaf
+        with traces.outside_inference_mode():
+            return torch.nn.Parameter(leaf.detach().clone())
+
+    def to_numpy(self, leaf: Tensor) -> Any:
+        return memory.to_numpy(leaf)
+
+    def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
+        return memory.from_numpy(array, None if like is None else like.device)
+
+    def scalar(self, value: float, like: Tensor) -> Tensor:
+        return torch.tensor(value, dtype=like.dtype, device=like.device)
+
+    def zeros(self, shape: Shape, like: Tensor) -> Tensor:
+        return torch.zeros(shape, dtype=like.dtype, device=like.device)
+
+    def widest_float(self, like: Tensor) -> torch.dtype:
+        return torch.float32 if like.device.type == "mps" else torch.float64
+
+    # Mutation
+
+    def assign(self, parameter: Tensor, value: Tensor) -> None:
+        with torch.no_grad():
+            parameter.copy_(value)
+
+    def assign_rows(self, parameter: Tensor, indices: Tensor, values: Tensor) -> None:
+        with torch.no_grad():
+            parameter.index_put_((indices,), values)
+
+    def can_overwrite(self, holder: Arrays, index: int, operand: Any = None) -> bool:
+        if torch.compiler.is_compiling() or not is_sole_reference(holder, index):
+            return False
+        if not (operand is None or isinstance(operand, int | float) or memory.is_plain(operand)):
+            return False
+        return memory.is_plain(holder[index]) and memory.owns_memory(holder[index])
+
+    def copy(self, array: Tensor) -> Tensor:
+        return array.clone()
+
+    def set_grad(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        if gradient is None:
+            parameter.grad = None
+        elif sparse.is_sparse(gradient):
+            parameter.grad = gradient.detach().to(parameter.device, parameter.dtype, copy=True)
+        else:
+            # Fused optimizers need the gradient laid out as its parameter is.
+            parameter.grad = torch.empty_like(parameter).copy_(gradient.detach())
+
+    def cell(self, value: Tensor) -> Cell:
+        return _TensorCell(value)
+
+    # Valves
+
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        # A copy, so that neither an in-place op after the valve nor an optimizer's step links them.
+        return x.detach().clone()
+
+    def scale_gradient(self, x: Tensor, scale: Any, name: str) -> Tensor:
+        return valves.scale_gradient(x, scale, name)
+
+    def straight_through(self, value: Tensor, surrogate: Tensor) -> Tensor:
+        return valves.straight_through(value, surrogate)
+
+    def hook_gradient(self, arrays: Arrays, hook: FlatFunction, name: str) -> Arrays:
+        return rules.hook_gradient(arrays, hook, name)
+
+    def custom_gradient(
+        self,
+        function: FlatFunction,
+        arrays: Arrays,
+        vjp: rules.Rule,
+        jvp: rules.Rule | None,
+        name: str,
+    ) -> Arrays:
+        return rules.custom_gradient(function, arrays, vjp, jvp, name)
+
+    # Transforms. The compiler mistreats an `autograd.Function` under `torch.func` without a word,
+    # the user's own included, so it is not shown those.
+
+    def vjp(
+        self, function: FunctionWithAux, primals: Arrays, *, once: bool, detach: bool = False
+    ) -> tuple[Arrays, Arrays, FlatFunction]:
+        return reverse.vjp(function, primals, once, detach)
+
+    def jvp(
+        self, function: FunctionWithAux, primals: Arrays, tangents: Arrays
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        return traces.call_uncompiled(functorch.jvp, function, primals, tangents)
+
+    def vmap(self, function: FlatFunction, arrays: Arrays) -> Arrays:
+        return traces.call_uncompiled(functorch.vmap, function, arrays)
+
+    def checkpoint(self, function: FlatFunction, arrays: Arrays) -> Arrays:
+        return traces.call_uncompiled(checkpoint.checkpoint, function, arrays)
+
+    def jit(self, function: Callable[..., Any]) -> Any:
+        return jit.CompiledFunction(function)
+
+    def record(self, parameters: Arrays) -> Recording:
+        return reverse.GraphRecording(parameters)
+
+    # Traces
+
+    def is_concrete(self, array: Tensor) -> bool:
+        return not (torch.compiler.is_compiling() or array.is_meta or traces.is_batched(array))
+
+    def couples_rows(self, tree: Any) -> str | None:
+        return modules.find_batch_norm(tree)
+
+    # Sparse gradients
+
+    def add_rows(self, dense: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        return dense.index_add(0, indices.to(torch.int64), values)
+
+    def is_sparse(self, leaf: Any) -> bool:
+        return isinstance(leaf, RowSparse) or sparse.is_sparse(leaf)
+
+    def as_rows(self, gradient: Array) -> RowSparse | None:
+        if isinstance(gradient, Tensor):
+            return sparse.as_rows(gradient)
+        return super().as_rows(gradient)
+
+    def from_rows(self, rows: RowSparse) -> Tensor:
+        return sparse.from_rows(rows)
+
+    def stored_values(self, gradient: Array) -> tuple[Array, Callable[[Array], Array]]:
+        return sparse.stored_values(_as_tensor(gradient))
+
+    def to_dense(self, gradient: Array) -> Array:
+        return gradient.to_dense() if self.is_sparse(gradient) else gradient
+
+    def add(self, first: Array, second: Array) -> Array:
+        return sparse.add(_as_tensor(first), _as_tensor(second))
+
+
+def _as_tensor(gradient: Array) -> Array:
+    return sparse.from_rows(gradient) if isinstance(gradient, RowSparse) else gradient

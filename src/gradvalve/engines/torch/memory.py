@@ -1,0 +1,71 @@
+"""Who owns a tensor's memory, and its passage to and from NumPy."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradvalve.engines.torch import traces
+from gradvalve.errors import EngineError, TraceError
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether `tensor` is a dense tensor that no derivative follows."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and not traces.may_be_differentiated(tensor)
+    )
+
+
+def owns_memory(tensor: Tensor) -> bool:
+    """Whether no graph, tensor, array or process but this plain tensor can see its memory."""
+    if tensor.is_inference() or tensor._is_view() or traces.is_wrapped(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    # Memory borrowed from NumPy or a buffer cannot be resized. CUDA's always counts as shared.
+    if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
+        return False
+    has_overlap = not torch.ops.aten.is_non_overlapping_and_dense(tensor)
+    return not has_overlap and _owners(tensor) == _owners_of_new_tensor()
+
+
+def _owners(tensor: Tensor) -> tuple[int, int]:
+    return tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+@functools.cache
+def _owners_of_new_tensor() -> tuple[int, int]:
+    return _owners(torch.empty(1, device="cpu"))
+
+
+def to_numpy(tensor: Tensor) -> Any:
+    """Return a copy of a dense tensor as an `ndarray`."""
+    is_followed = traces.STATE.in_transform and tensor.grad_fn is not None
+    if is_followed or traces.is_wrapped(tensor):
+        raise TraceError(
+            "a tensor that is being differentiated or batched cannot leave PyTorch: its gradient "
+            "would be lost. Convert the result of the transform, or use gv.custom_gradient."
+        )
+    host = tensor.detach().to("cpu", copy=True)
+    if host.dtype is not torch.bfloat16:
+        return host.numpy()
+    try:
+        import ml_dtypes
+    except ModuleNotFoundError as error:
+        raise EngineError("NumPy has no bfloat16 of its own: pip install ml_dtypes") from error
+    return host.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+
+
+def from_numpy(array: Any, device: torch.device | None) -> Tensor:
+    """Return a copy of an `ndarray` as a tensor."""
+    array = np.asarray(array)
+    if array.dtype.name == "bfloat16":
+        return from_numpy(array.view(np.int16), device).view(torch.bfloat16)
+    # PyTorch reads neither negative strides nor another byte order.
+    native = np.asarray(array, dtype=array.dtype.newbyteorder("="))
+    return torch.tensor(
+        native.copy() if min(native.strides, default=0) < 0 else native, device=device
+    )

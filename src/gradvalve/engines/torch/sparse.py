@@ -1,0 +1,105 @@
+"""PyTorch's sparse tensors as gradients: read, rebuilt and added without becoming dense."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve.sparse import RowSparse
+
+
+def is_sparse(leaf: Any) -> bool:
+    """Whether `leaf` is a sparse tensor of any layout."""
+    return isinstance(leaf, Tensor) and leaf.layout is not torch.strided
+
+
+def to_dense(tensor: Tensor) -> Tensor:
+    """Return `tensor` with the ordinary layout."""
+    return tensor.to_dense() if is_sparse(tensor) else tensor
+
+
+def as_rows(tensor: Tensor) -> RowSparse | None:
+    """Return the rows of a tensor that is sparse in its first axis alone, else `None`."""
+    if tensor.layout is not torch.sparse_coo or tensor.sparse_dim() != 1:
+        return None
+    if tensor.requires_grad:
+        # Only the values of a coalesced tensor are differentiable.
+        tensor = tensor.coalesce()
+        return RowSparse.unchecked(tensor.indices()[0], tensor.values(), tuple(tensor.shape))
+    return RowSparse.unchecked(tensor._indices()[0], tensor._values(), tuple(tensor.shape))
+
+
+def from_rows(rows: RowSparse) -> Tensor:
+    """Return `rows` as the kind of tensor that a sparse embedding has for a gradient."""
+    indices = rows.indices.to(torch.int64).unsqueeze(0)
+    return torch.sparse_coo_tensor(indices, rows.values, rows.shape, check_invariants=False)
+
+
+def stored_values(tensor: Tensor) -> tuple[Tensor, Callable[[Any], Tensor]]:
+    """Return the values, repeats summed, and a function that puts others in their places."""
+    coordinates = _coordinates(tensor)
+    indices, shape, restore = coordinates.indices(), tensor.shape, _layout_of(tensor)
+
+    def rebuild(values: Tensor) -> Tensor:
+        return restore(
+            torch.sparse_coo_tensor(
+                indices, values, shape, check_invariants=False, is_coalesced=True
+            )
+        )
+
+    return coordinates.values(), rebuild
+
+
+def entries_at(dense: Tensor, pattern: Tensor) -> Tensor:
+    """Return the entries of `dense` that line up with the `stored_values` of `pattern`."""
+    return dense[tuple(_coordinates(pattern.detach()).indices())]
+
+
+def on_pattern(gradient: Tensor, pattern: Tensor) -> Tensor:
+    """Return the gradient of a sparse tensor in that tensor's layout, at its entries alone."""
+    if is_sparse(gradient):
+        return gradient
+    _, rebuild = stored_values(pattern.detach())
+    return rebuild(entries_at(gradient, pattern))
+
+
+def add(first: Tensor, second: Tensor) -> Tensor:
+    """Return the sum of tensors of any layouts: sparse if both are."""
+    if is_sparse(first):
+        first, second = second, first
+    if not is_sparse(second):
+        return first + second
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    first, second = first.to(dtype), second.to(dtype)
+    if not is_sparse(first):
+        # PyTorch adds a sparse tensor only from the right, and not in every layout.
+        return first + (second if second.is_sparse else second.to_sparse_coo())
+    if first.sparse_dim() != second.sparse_dim():
+        return _entry_by_entry(first) + _entry_by_entry(second)
+    if first.is_sparse and second.is_sparse:
+        return first + second
+    return _layout_of(second)((_coordinates(first) + _coordinates(second)).coalesce())
+
+
+def _coordinates(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.is_sparse else tensor.to_sparse_coo()).coalesce()
+
+
+def _layout_of(tensor: Tensor) -> Callable[[Tensor], Tensor]:
+    layout = tensor.layout
+    if layout is torch.sparse_coo:
+        return lambda coordinates: coordinates
+    block = None
+    if layout in (torch.sparse_bsr, torch.sparse_bsc):
+        block = tuple(tensor.detach().values().shape[1:3])
+    return lambda coordinates: coordinates.to_sparse(layout=layout, blocksize=block)
+
+
+def _entry_by_entry(tensor: Tensor) -> Tensor:
+    """Return `tensor` with every axis sparse."""
+    tensor = _coordinates(tensor)
+    values = tensor.values()
+    positions = torch.ones_like(values, dtype=torch.bool).nonzero().T
+    indices = torch.cat([tensor.indices()[:, positions[0]], positions[1:]])
+    return torch.sparse_coo_tensor(indices, values.flatten(), tensor.shape, check_invariants=False)
