@@ -1,0 +1,85 @@
+"""Recomputing in the sweep what the reverse trace would otherwise keep.
+
+A region notes which ops ran and keeps only the values that came into it. The sweep replays those
+ops when it first needs one of them. The user's function is not called again, so its closures,
+side effects and random draws need no care.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gradvalve.autodiff.op import Params
+from gradvalve.autodiff.ops.layout import barrier
+from gradvalve.autodiff.record import Heads, Record
+from gradvalve.autodiff.tensor import Tensor, known_contents
+from gradvalve.typing import Array
+
+
+class _Made(NamedTuple):
+    """An operand that an earlier step of the region made; `output` is for a custom function."""
+
+    step: int
+    output: int | None
+
+
+class _Step(NamedTuple):
+    op: Any
+    params: Params
+    operands: list[Any]
+    wanted: list[bool]
+
+
+class Deferred(NamedTuple):
+    """What a record keeps in place of its values."""
+
+    region: "Region"
+    step: int
+
+
+class Region:
+    """The ops of one checkpointed call, as one reverse trace saw them."""
+
+    def __init__(self) -> None:
+        self._steps: list[_Step] = []
+        # By rank, not by record: records hold the region, and a cycle would delay freeing both.
+        self._made: dict[int, _Made] = {}
+        self._replayed: dict[int, Any] = {}
+
+    def defer(self, record: Record, protect: Callable[[int], Array]) -> Deferred:
+        """Note the op of `record`, and return what it should keep."""
+        assert record.parents is not None
+        operands = [
+            self._made[parent.rank] if parent and parent.rank in self._made else protect(position)
+            for position, parent in enumerate(record.parents)
+        ]
+        wanted = [parent is not None for parent in record.parents]
+        self._made[record.rank] = _Made(len(self._steps), None)
+        self._steps.append(_Step(record.op, record.params, operands, wanted))
+        return Deferred(self, len(self._steps) - 1)
+
+    def add_output(self, record: Record, call: Record, position: int) -> None:
+        """Note that `record` is one output of a custom function."""
+        self._made[record.rank] = _Made(self._made[call.rank].step, position)
+
+    def restore(self, step: int, head: Array) -> Any:
+        """What the op of `step` would have kept. Each is handed out once, and so freed."""
+        if step not in self._replayed:
+            self._replay(step, next(iter(head.values())) if isinstance(head, Heads) else head)
+        return self._replayed.pop(step)
+
+    def _replay(self, last_step: int, head: Array) -> None:
+        results: list[Any] = []
+        for index, step in enumerate(self._steps[: last_step + 1]):
+            values = [self._operand(operand, results, head) for operand in step.operands]
+            out = step.op(*values, **step.params)
+            results.append(out)
+            self._replayed[index] = step.op.keep(values, out, step.wanted, values.__getitem__)
+
+    def _operand(self, operand: Any, results: list[Any], head: Array) -> Array:
+        if isinstance(operand, _Made):
+            result = results[operand.step]
+            return result if operand.output is None else result[operand.output]
+        if isinstance(operand, Tensor) and known_contents(operand) is None:
+            # A compiler would otherwise recognise the first computation, and keep that.
+            return barrier(operand, head, token=next(iter(self._made)))
+        return operand

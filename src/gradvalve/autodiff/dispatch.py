@@ -1,0 +1,61 @@
+"""The table from NumPy's functions to their versions for traced values.
+
+`numpy_api` fills the table, and `ArrayMethods` looks calls up in it. A rule has NumPy's own
+signature, less what it cannot honour, so an unsupported keyword fails to bind and is reported by
+name: it is never ignored. `out=` is handled here for every rule, as an assignment.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias, TypeVar
+
+from gradvalve.errors import NotDifferentiableError
+
+Rule: TypeAlias = Callable[..., Any]
+RuleT = TypeVar("RuleT", bound=Rule)
+
+RULES: dict[Hashable, Rule] = {}
+"""Keyed by function, by ufunc, by `(ufunc, method)`, or by `"scipy.special.<name>"`."""
+
+
+def implements(*functions: Hashable) -> Callable[[RuleT], RuleT]:
+    """Register the decorated function as the rule for each of `functions`."""
+
+    def register(rule: RuleT) -> RuleT:
+        for function in functions:
+            RULES[function] = rule
+        return rule
+
+    return register
+
+
+def special_name(ufunc: Any) -> str | None:
+    """The key of a ufunc of `scipy.special`, which is registered without importing SciPy."""
+    if getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
+        return f"scipy.special.{ufunc.__name__}"
+    return None
+
+
+def unsupported(what: str) -> NotDifferentiableError:
+    """The error for a function, keyword or dtype that has no rule."""
+    return NotDifferentiableError(
+        f"{what} is not supported on values that are differentiated, batched or compiled. "
+        "Give it a rule with gv.custom_gradient, or, if no gradient should flow through it, "
+        "apply it to gv.stop_gradient(x)."
+    )
+
+
+def call_rule(name: str, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `rule`, and report arguments that it does not take as unsupported."""
+    try:
+        return rule(*args, **kwargs)
+    except TypeError:
+        signature = inspect.signature(rule)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as mismatch:
+            unknown = [key for key in kwargs if key not in signature.parameters]
+            detail = f"the keyword {unknown[0]!r}" if unknown else f"these arguments ({mismatch})"
+            raise unsupported(f"{name} with {detail}") from None
+        raise

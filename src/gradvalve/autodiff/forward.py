@@ -1,0 +1,44 @@
+"""Forward mode: a trace whose tag is the tangent."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradvalve.autodiff.custom import Arrays, Custom
+from gradvalve.autodiff.dtypes import is_floating
+from gradvalve.autodiff.op import Op, Params
+from gradvalve.autodiff.ops.layout import broadcast, cast
+from gradvalve.autodiff.tensor import Tensor, private
+from gradvalve.autodiff.trace import Trace
+from gradvalve.typing import Array
+
+
+def fitted_tangent(tangent: Array | None, primal: Array) -> Array | None:
+    """`tangent` with the shape and dtype of `primal`."""
+    return None if tangent is None else broadcast(cast(tangent, primal.dtype), primal.shape)
+
+
+class ForwardTrace(Trace):
+    """Carries one tangent beside each value."""
+
+    name = "jvp"
+
+    def watch(self, value: Array, tangent: Array | None) -> Array:
+        """`value` with `tangent`. Nothing may write to either afterwards."""
+        if tangent is None or not is_floating(value.dtype):
+            return private(value)
+        return Tensor(value, self, fitted_tangent(tangent, value), value.shape, value.dtype)
+
+    def apply(self, op: Op, args: Sequence[Array], params: Params) -> Array:
+        values, tangents = self.split(args)
+        out = op(*values, **params)
+        if not op.differentiable or not is_floating(out.dtype):
+            return out
+        with np.errstate(all="ignore"):
+            return self.watch(out, op.push(tangents, values, out, params))
+
+    def apply_custom(self, custom: Custom, args: Sequence[Array]) -> Arrays:
+        values, tangents = self.split(args)
+        outs = custom.beneath(self, values)
+        pushed = custom.older_than(self, custom.push(tangents, outs, values))
+        return [self.watch(out, tangent) for out, tangent in zip(outs, pushed, strict=True)]

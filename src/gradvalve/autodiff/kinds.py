@@ -1,0 +1,279 @@
+"""The kinds of op. An op declares its kind and the little that is its own; its rules follow.
+
+| Kind | The author writes |
+|---|---|
+| `Elementwise` | one partial derivative per operand |
+| `Linear`, `JointlyLinear` | the transpose, the shape, batching |
+| `Bilinear` | two transposes, the shape, batching |
+| `Stepwise` | the shape, batching |
+| `General` | both rules, the shape, batching |
+
+Taylor mode needs nothing more: it integrates the forward rule.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradvalve.autodiff.dtypes import DType
+from gradvalve.autodiff.op import OPS, Op, Params, Spec
+from gradvalve.typing import Array, Shape
+
+Rule: TypeAlias = Callable[..., Any]
+Protect: TypeAlias = Callable[[int], Array]
+Partial: TypeAlias = Rule | int | None
+
+_OUT = -1
+_POSITIONS = {"x": 0, "y": 1, "z": 2, "out": _OUT}
+
+
+def _batch_elementwise(
+    op: Op, args: Sequence[Array], batched: Sequence[bool], params: Params
+) -> Array:
+    pairs = list(zip(args, batched, strict=True))
+    if op.is_identity and not batched[0]:
+        # The result is the first operand, which must therefore have the batch axis.
+        pairs[0] = OPS["broadcast_to"](args[0], shape=(args[1].shape[0], *args[0].shape)), True
+    rank = max(len(arg.shape) - has_axis for arg, has_axis in pairs)
+    aligned = []
+    for arg, has_axis in pairs:
+        missing = rank + 1 - len(arg.shape)
+        if has_axis and missing:
+            arg = OPS["reshape"](arg, shape=(arg.shape[0], *(1,) * missing, *arg.shape[1:]))
+        aligned.append(arg)
+    return op(*aligned, **params)
+
+
+class Elementwise(Op):
+    """An op applied to each element of its broadcast operands.
+
+    A partial is 1, -1, None (zero), or a function whose parameters name what it needs, out of the
+    operands `x`, `y`, `z` and the result `out`. Only those are kept for the sweep. A boolean partial
+    counts as 0 or 1. With no partials at all, the op is constant by pieces.
+    """
+
+    def __init__(
+        self, name: str, evaluate: Rule, *partials: Partial, is_identity: bool = False
+    ) -> None:
+        super().__init__(name, evaluate, self._infer)
+        self.partials = partials
+        self.is_identity = is_identity
+        self.differentiable = any(partial is not None for partial in partials)
+        self.needs = [self._needs_of(partial) for partial in partials]
+        self.is_linear = not any(callable(partial) for partial in partials)
+        self._result_dtypes: dict[tuple[DType, ...], DType] = {}
+
+    @staticmethod
+    def _needs_of(partial: Partial) -> tuple[int, ...]:
+        if not callable(partial):
+            return ()
+        code = partial.__code__
+        return tuple(_POSITIONS[name] for name in code.co_varnames[: code.co_argcount])
+
+    def _infer(self, *args: Array) -> tuple[Shape, DType]:
+        dtypes = tuple(arg.dtype for arg in args)
+        if dtypes not in self._result_dtypes:
+            empties = [np.empty(0, dtype) for dtype in dtypes]
+            self._result_dtypes[dtypes] = self.evaluate(*empties).dtype
+        shapes = {arg.shape for arg in args}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        return shape, self._result_dtypes[dtypes]
+
+    def keep(self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Protect) -> Any:
+        if self.is_linear:
+            return None
+        return [
+            [
+                out if need == _OUT else args[need] if wanted[need] else protect(need)
+                for need in needs
+            ]
+            if is_wanted
+            else None
+            for needs, is_wanted in zip(self.needs, wanted, strict=True)
+        ]
+
+    def _times_partial(self, factor: Array, position: int, needed: Sequence[Array]) -> Array | None:
+        partial = self.partials[position]
+        if callable(partial):
+            return OPS["chain"](factor, partial(*needed))
+        if partial is None:
+            return None
+        return factor if partial == 1 else OPS["negative"](factor)
+
+    def pull(self, head: Array, kept: Any, wanted: Sequence[Any], params: Params) -> Sequence[Any]:
+        return [
+            self._times_partial(head, position, kept and kept[position]) if is_wanted else None
+            for position, is_wanted in enumerate(wanted)
+        ]
+
+    def push(
+        self, tangents: Sequence[Array], args: Sequence[Array], out: Array, params: Params
+    ) -> Array | None:
+        values = [*args, out]
+        return add_all(
+            [
+                self._times_partial(tangent, position, [values[i] for i in self.needs[position]])
+                for position, tangent in enumerate(tangents)
+                if tangent is not None
+            ]
+        )
+
+    def batch(self, args: Sequence[Array], batched: Sequence[bool], params: Params) -> Array:
+        return _batch_elementwise(self, args, batched, params)
+
+
+def add_all(terms: Sequence[Array | None]) -> Array | None:
+    """The sum of `terms`, among which None is zero."""
+    total = None
+    for term in terms:
+        if term is not None:
+            total = term if total is None else OPS["add"](total, term)
+    return total
+
+
+class _Structured(Op):
+    """An op whose author writes `batch(batched, *operands, **params)`."""
+
+    def __init__(self, name: str, evaluate: Rule, *, infer: Rule, batch: Rule) -> None:
+        super().__init__(name, evaluate, infer)
+        self._batch = batch
+
+    def batch(self, args: Sequence[Array], batched: Sequence[bool], params: Params) -> Array:
+        return self._batch(batched, *args, **params)
+
+
+class Stepwise(_Structured):
+    """An op that is constant by pieces, such as `argmax`: its derivative is zero."""
+
+    differentiable = False
+
+
+class Linear(_Structured):
+    """An op that is linear in its first operand. Any others, such as indices, get no gradient.
+
+    `transpose(head, x, *others, **params)` sees only the `Spec` of `x`. The optional
+    `transpose_into(total, head, *others, **params)` adds the same to a plain array in place, for an
+    op that reads a small part of `x`: a loop over rows then costs the rows, not their square.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        evaluate: Rule,
+        *,
+        infer: Rule,
+        batch: Rule,
+        transpose: Rule,
+        transpose_into: Rule | None = None,
+    ) -> None:
+        super().__init__(name, evaluate, infer=infer, batch=batch)
+        self.transpose = transpose
+        self.transpose_into = transpose_into
+
+    def linear_count(self, operand_count: int) -> int:
+        """How many of the leading operands the op is linear in."""
+        return 1
+
+    def keep(self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Protect) -> Any:
+        count = self.linear_count(len(args))
+        return [
+            Spec(arg.shape, arg.dtype) if position < count else protect(position)
+            for position, arg in enumerate(args)
+        ]
+
+    def pull(self, head: Array, kept: Any, wanted: Sequence[Any], params: Params) -> Sequence[Any]:
+        return (self.transpose(head, *kept, **params),) if wanted[0] else ()
+
+    def push(
+        self, tangents: Sequence[Array], args: Sequence[Array], out: Array, params: Params
+    ) -> Array | None:
+        count = self.linear_count(len(args))
+        if all(tangent is None for tangent in tangents[:count]):
+            return None
+        filled = [
+            np.broadcast_to(np.zeros((), arg.dtype), arg.shape) if tangent is None else tangent
+            for tangent, arg in zip(tangents[:count], args, strict=False)
+        ]
+        return self(*filled, *args[count:], **params)
+
+
+class JointlyLinear(Linear):
+    """An op that is linear in its first `count` operands taken together, or in all if None.
+
+    `transpose(head, wanted, *operands, **params)` gives one gradient for each of those.
+    """
+
+    def __init__(self, name: str, evaluate: Rule, *, count: int | None, **rules: Rule) -> None:
+        super().__init__(name, evaluate, **rules)
+        self._count = count
+
+    def linear_count(self, operand_count: int) -> int:
+        return operand_count if self._count is None else self._count
+
+    def pull(self, head: Array, kept: Any, wanted: Sequence[Any], params: Params) -> Sequence[Any]:
+        gradients: Sequence[Any] = self.transpose(head, wanted, *kept, **params)
+        return gradients
+
+
+class Bilinear(_Structured):
+    """An op that is linear in each of its first two operands. Any others get no gradient.
+
+    The `transposes` are `(head, x, y, *others, **params)`; each sees only the `Spec` of its own
+    operand.
+    """
+
+    def __init__(
+        self, name: str, evaluate: Rule, *, infer: Rule, batch: Rule, transposes: tuple[Rule, Rule]
+    ) -> None:
+        super().__init__(name, evaluate, infer=infer, batch=batch)
+        self.transposes = transposes
+
+    def keep(self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Protect) -> Any:
+        return [
+            protect(position)
+            if position > 1 or wanted[1 - position]
+            else Spec(arg.shape, arg.dtype)
+            for position, arg in enumerate(args)
+        ]
+
+    def pull(self, head: Array, kept: Any, wanted: Sequence[Any], params: Params) -> Sequence[Any]:
+        return [
+            transpose(head, *kept, **params) if is_wanted else None
+            for transpose, is_wanted in zip(self.transposes, wanted, strict=False)
+        ]
+
+    def push(
+        self, tangents: Sequence[Array], args: Sequence[Array], out: Array, params: Params
+    ) -> Array | None:
+        x, y, *others = args
+        left = None if tangents[0] is None else self(tangents[0], y, *others, **params)
+        right = None if tangents[1] is None else self(x, tangents[1], *others, **params)
+        return add_all([left, right])
+
+
+class General(_Structured):
+    """Any other op, with both rules written out.
+
+    `vjp(head, wanted, out, *operands, **params)` gives one gradient per operand, and
+    `jvp(tangents, out, *operands, **params)` the tangent; a tangent may be None.
+    """
+
+    def __init__(
+        self, name: str, evaluate: Rule, *, infer: Rule, batch: Rule, vjp: Rule, jvp: Rule
+    ) -> None:
+        super().__init__(name, evaluate, infer=infer, batch=batch)
+        self._vjp = vjp
+        self._jvp = jvp
+
+    def keep(self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Protect) -> Any:
+        return [out, *map(protect, range(len(args)))]
+
+    def pull(self, head: Array, kept: Any, wanted: Sequence[Any], params: Params) -> Sequence[Any]:
+        gradients: Sequence[Any] = self._vjp(head, wanted, *kept, **params)
+        return gradients
+
+    def push(
+        self, tangents: Sequence[Array], args: Sequence[Array], out: Array, params: Params
+    ) -> Array | None:
+        return self._jvp(tangents, out, *args, **params)

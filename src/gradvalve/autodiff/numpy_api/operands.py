@@ -1,0 +1,127 @@
+"""From what a user passes to what an op takes: arrays or tensors of the dtypes NumPy would use."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.dispatch import RULES, implements, unsupported
+from gradvalve.autodiff.dtypes import DType
+from gradvalve.autodiff.methods import ArrayMethods
+from gradvalve.autodiff.op import Op
+from gradvalve.autodiff.ops.layout import cast
+from gradvalve.autodiff.tensor import Number, Tensor, assignable, snapshot
+from gradvalve.autodiff.variable import Variable
+from gradvalve.typing import Array
+
+_WEAK_KINDS: dict[type, type] = {float: float, int: int, Number: float}
+
+
+def _holds_traced(nested: Any) -> bool:
+    if isinstance(nested, (list, tuple)):
+        return any(map(_holds_traced, nested))
+    return isinstance(nested, ArrayMethods)
+
+
+@implements("operand")
+def operand(x: Any) -> Array:
+    """`x` as an array or a tensor. A Variable is read, and a list of tensors is stacked."""
+    kind = type(x)
+    if kind is Tensor:
+        return x
+    if isinstance(x, Variable):
+        return x.read()
+    if kind is Number:
+        return snapshot(x)
+    if kind is not np.ndarray and not isinstance(x, np.generic):
+        if _holds_traced(x):
+            return RULES[np.stack](x)
+        if isinstance(x, np.ma.MaskedArray | np.matrix):
+            raise unsupported(f"{kind.__name__}, whose arithmetic is not an array's,")
+        x = np.asarray(x)
+        x = x[()] if kind in (float, int, bool) else x
+    if x.dtype.kind not in "fbiuV":
+        what = (
+            "Complex arithmetic" if x.dtype.kind == "c" else f"An operand of type {kind.__name__}"
+        )
+        raise unsupported(f"{what} (dtype {x.dtype})")
+    return x
+
+
+def copied(x: Array) -> Array:
+    """`x`, sharing no writes with it: for a function whose NumPy version returns a copy."""
+    return assignable(x) if isinstance(x, Tensor) else x.copy()
+
+
+def converted(x: Any, dtype: DType) -> Array:
+    """`x` as an operand of `dtype`."""
+    if dtype.kind not in "fbiuV":
+        raise unsupported(f"The dtype {dtype}")
+    return dtype.type(x) if type(x) in (float, int, bool) else cast(operand(x), dtype)
+
+
+def _read(values: Sequence[Any]) -> list[Any]:
+    """Operands, but Python numbers are left as they are, to take their neighbours' dtype."""
+    return [value if type(value) in _WEAK_KINDS else operand(value) for value in values]
+
+
+def result_dtype(*values: Any) -> DType:
+    """The dtype that NumPy promotes `values` to."""
+    kinds = [_WEAK_KINDS[type(x)]() if type(x) in _WEAK_KINDS else x.dtype for x in _read(values)]
+    return np.result_type(*kinds)
+
+
+def promoted(*values: Any) -> list[Array]:
+    """`values` as operands of their common dtype."""
+    read = _read(values)
+    dtype = result_dtype(*read)
+    return [converted(value, dtype) for value in read]
+
+
+def floating(x: Any) -> Array:
+    """`x` as an operand, in float64 if it holds integers or booleans."""
+    x = operand(x)
+    return cast(x, np.dtype(np.float64)) if x.dtype.kind in "biu" else x
+
+
+@functools.cache
+def _loop_dtypes(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
+    return ufunc.resolve_dtypes((*kinds, *(None,) * ufunc.nout))[: ufunc.nin]
+
+
+def ufunc_operands(ufunc: np.ufunc, values: Sequence[Any], dtype: Any = None) -> list[Array]:
+    """`values` as operands of the dtypes that `ufunc` computes in."""
+    if dtype is not None:
+        values = [converted(value, np.dtype(dtype)) for value in values]
+    read = _read(values)
+    kinds = tuple(_WEAK_KINDS.get(type(value)) or value.dtype for value in read)
+    return list(map(converted, read, _loop_dtypes(ufunc, kinds)))
+
+
+def implement_ufunc(ufunc: np.ufunc, function: Op | Callable[..., Array]) -> Callable[..., Array]:
+    """Register `function`, which takes operands promoted as `ufunc` promotes them."""
+    keeps_floats = "f" * ufunc.nin + "->" in "".join(f" {types}" for types in ufunc.types)
+
+    # The two rules begin with the common case: floating tensors that need no promotion.
+    def unary(x: Any, /, *, dtype: Any = None) -> Array:
+        if type(x) is Tensor and x.dtype.kind == "f" and keeps_floats and dtype is None:
+            return function(x)
+        return function(*ufunc_operands(ufunc, (x,), dtype))
+
+    def binary(x: Any, y: Any, /, *, dtype: Any = None) -> Array:
+        x = x.read() if type(x) is Variable else x
+        y = y.read() if type(y) is Variable else y
+        if keeps_floats and dtype is None:
+            if type(x) is Tensor and x.dtype.kind == "f":
+                if type(y) is float:
+                    return function(x, x.dtype.type(y))
+                if type(y) in (Tensor, np.ndarray) and y.dtype is x.dtype:
+                    return function(x, y)
+            elif type(x) is float and type(y) is Tensor and y.dtype.kind == "f":
+                return function(y.dtype.type(x), y)
+        return function(*ufunc_operands(ufunc, (x, y), dtype))
+
+    rule: Callable[..., Array] = unary if ufunc.nin == 1 else binary
+    RULES[ufunc] = rule
+    return rule

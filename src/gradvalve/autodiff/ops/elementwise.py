@@ -1,0 +1,127 @@
+"""Elementwise ops: one declaration each.
+
+No partial depends on the head, and every one is applied through `chain`. A partial that is written
+in terms of `out` closes on itself in Taylor mode, which keeps high orders quadratic.
+"""
+
+import math
+
+import numpy as np
+
+from gradvalve.autodiff.kinds import Elementwise
+from gradvalve.typing import Array
+
+_DOT_CHECKED = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+def _chain(x: Array, y: Array) -> Array:
+    product = x * y
+    if type(product) is np.ndarray and product.dtype in _DOT_CHECKED:
+        # A sum of squares is the quickest search for NaN: infinities cannot cancel in it.
+        flat = product.ravel("K")
+        if not math.isnan(flat.dot(flat)):
+            return product
+    elif not np.isnan(product).any():
+        return product
+    return np.where((x == 0) | (y == 0), product.dtype.type(0), product)[()]
+
+
+def _sigmoid(x: Array) -> Array:
+    decay = np.exp(-np.abs(x))
+    return (np.where(x < 0, decay, x.dtype.type(1)) / (1 + decay)).astype(x.dtype, copy=False)
+
+
+def _softplus(x: Array) -> Array:
+    return _relu(x) + np.log1p(np.exp(-np.abs(x)))
+
+
+def _relu(x: Array) -> Array:
+    return np.maximum(x, x.dtype.type(0))
+
+
+def _erf(x: Array) -> Array:
+    from scipy import special
+
+    return special.erf(x).astype(x.dtype, copy=False)
+
+
+def _share(loses: Array, ties: Array, like: Array) -> Array:
+    """A competitor's part of the gradient. NaN never loses, so a NaN gradient is not hidden."""
+    return where(ties, like.dtype.type(0.5), logical_not(loses))
+
+
+chain: Elementwise = Elementwise("chain", _chain, lambda y: y, lambda x: x)
+"""`x * y`, but 0 wherever either is 0, so that a branch that was not taken makes no NaN.
+
+Both sides count, since a head in reverse mode is a partial in forward mode.
+"""
+
+add = Elementwise("add", np.add, 1, 1)
+subtract = Elementwise("subtract", np.subtract, 1, -1)
+negative = Elementwise("negative", np.negative, -1)
+multiply = Elementwise("multiply", np.multiply, lambda y: y, lambda x: x)
+square: Elementwise = Elementwise("square", np.square, lambda x: add(x, x))
+reciprocal = Elementwise("reciprocal", np.reciprocal, lambda out: negative(square(out)))
+divide: Elementwise = Elementwise(
+    "divide", np.divide, lambda y: reciprocal(y), lambda y, out: chain(-out, reciprocal(y))
+)
+power: Elementwise = Elementwise(
+    "power",
+    np.power,
+    lambda x, y: chain(y, power(x, y - y.dtype.type(1))),
+    lambda x, out: chain(out, log(x)),
+)
+remainder: Elementwise = Elementwise("remainder", np.remainder, 1, lambda x, y: -floor_divide(x, y))
+absolute: Elementwise = Elementwise("absolute", np.absolute, lambda x: sign(x))
+# Adding 0 turns -0.0 into 0.0, so that the derivative at either zero is +infinity.
+sqrt = Elementwise("sqrt", np.sqrt, lambda out: 0.5 * reciprocal(out + 0.0))
+exp = Elementwise("exp", np.exp, lambda out: out)
+expm1 = Elementwise("expm1", np.expm1, lambda x: exp(x))
+log: Elementwise = Elementwise("log", np.log, lambda x: reciprocal(x))
+log1p = Elementwise("log1p", np.log1p, lambda x: reciprocal(1 + x))
+sin: Elementwise = Elementwise("sin", np.sin, lambda x: cos(x))
+cos: Elementwise = Elementwise("cos", np.cos, lambda x: negative(sin(x)))
+tanh = Elementwise("tanh", np.tanh, lambda out: 1 - square(out))
+erf = Elementwise("erf", _erf, lambda x: 2 / math.sqrt(math.pi) * exp(-square(x)))
+# Not `out * (1 - out)`, which rounds to 0 long before the derivative does.
+sigmoid: Elementwise = Elementwise("sigmoid", _sigmoid, lambda x, out: out * sigmoid(negative(x)))
+softplus = Elementwise("softplus", _softplus, lambda x: sigmoid(x))
+relu = Elementwise("relu", _relu, lambda out: out != 0)
+maximum = Elementwise(
+    "maximum",
+    np.maximum,
+    lambda x, y: _share(x < y, x == y, x),
+    lambda x, y: _share(y < x, x == y, y),
+)
+minimum = Elementwise(
+    "minimum",
+    np.minimum,
+    lambda x, y: _share(x > y, x == y, x),
+    lambda x, y: _share(y > x, x == y, y),
+)
+where: Elementwise = Elementwise("where", np.where, None, lambda x: x, lambda x: logical_not(x))
+
+sign: Elementwise = Elementwise("sign", np.sign)
+floor = Elementwise("floor", np.floor)
+ceil = Elementwise("ceil", np.ceil)
+rint = Elementwise("rint", np.rint)
+trunc = Elementwise("trunc", np.trunc)
+floor_divide: Elementwise = Elementwise("floor_divide", np.floor_divide)
+equal = Elementwise("equal", np.equal)
+not_equal = Elementwise("not_equal", np.not_equal)
+less = Elementwise("less", np.less)
+less_equal = Elementwise("less_equal", np.less_equal)
+greater = Elementwise("greater", np.greater)
+greater_equal = Elementwise("greater_equal", np.greater_equal)
+logical_and = Elementwise("logical_and", np.logical_and)
+logical_or = Elementwise("logical_or", np.logical_or)
+logical_xor = Elementwise("logical_xor", np.logical_xor)
+logical_not: Elementwise = Elementwise("logical_not", np.logical_not)
+bitwise_and = Elementwise("bitwise_and", np.bitwise_and)
+bitwise_or = Elementwise("bitwise_or", np.bitwise_or)
+bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor)
+invert = Elementwise("invert", np.invert)
+isnan = Elementwise("isnan", np.isnan)
+isinf = Elementwise("isinf", np.isinf)
+isfinite = Elementwise("isfinite", np.isfinite)
+signbit = Elementwise("signbit", np.signbit)

@@ -1,0 +1,162 @@
+"""Integer indexing of an array's leading axes, by int64 arrays that all have one shape."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.dtypes import INDEX, DType
+from gradvalve.autodiff.kinds import JointlyLinear, Linear, Stepwise
+from gradvalve.autodiff.ops.elementwise import where
+from gradvalve.autodiff.ops.layout import all_batched, broadcast, moved_axis, reshaped
+from gradvalve.autodiff.record import Rows
+from gradvalve.typing import Array, Shape
+
+
+def zeros(shape: Shape, dtype: DType) -> Array:
+    """Read-only zeros that take no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def _batch_positions(index: Array) -> Array:
+    """The index that pairs each example with its own part of a batched array."""
+    size, *rest = index.shape
+    return np.broadcast_to(np.arange(size).reshape(size, *(1,) * len(rest)), index.shape)
+
+
+def _gather(x: Array, *indices: Array) -> Array:
+    return x[tuple(map(np.asarray, indices))]
+
+
+def _infer_gather(x: Array, *indices: Array) -> tuple[Shape, DType]:
+    return indices[0].shape + x.shape[len(indices) :], x.dtype
+
+
+def _batch_gather(batched: Sequence[bool], x: Array, *indices: Array) -> Array:
+    if not any(batched[1:]):
+        out = gather(moved_axis(x, 0, len(indices)), *indices)
+        return moved_axis(out, len(indices[0].shape), 0)
+    indices = tuple(all_batched(batched[1:], indices))
+    if batched[0]:
+        return gather(x, _batch_positions(indices[0]), *indices)
+    return gather(x, *indices)
+
+
+def _add_at(total: Array, values: Array, *indices: Array) -> None:
+    np.add.at(total, indices, values)
+
+
+gather: Linear = Linear(
+    "gather",
+    _gather,
+    infer=_infer_gather,
+    batch=_batch_gather,
+    transpose=lambda head, x, *indices: scatter_add(zeros(x.shape, head.dtype), head, *indices),
+    transpose_into=_add_at,
+)
+
+
+def _scatter_add(x: Array, values: Array, *indices: Array) -> Array:
+    out = np.array(x, order="C")
+    _add_at(out, values, *indices)
+    return out
+
+
+def _scatter_set(x: Array, values: Array, *indices: Array) -> Array:
+    out = np.array(x, order="C")
+    # NumPy walks flat, contiguous indices in order, so that the last of equal ones wins.
+    flat_indices = tuple(np.ravel(index) for index in indices)
+    flat_shape = flat_indices[0].shape + x.shape[len(indices) :]
+    out[flat_indices] = np.ascontiguousarray(values).reshape(flat_shape)
+    return out
+
+
+def _batch_scatter(op: JointlyLinear, batched: Sequence[bool], *args: Array) -> Array:
+    x, values, *indices = all_batched(batched, args)
+    return op(x, values, _batch_positions(indices[0]), *indices)
+
+
+scatter_add: JointlyLinear = JointlyLinear(
+    "scatter_add",
+    _scatter_add,
+    count=2,
+    infer=lambda x, values, *indices: (x.shape, x.dtype),
+    batch=lambda batched, *args: _batch_scatter(scatter_add, batched, *args),
+    transpose=lambda head, wanted, x, values, *indices: [
+        head,
+        gather(head, *indices) if wanted[1] else None,
+    ],
+)
+
+
+def _written_last(shape: Shape, indices: Sequence[Array]) -> Array:
+    """Which of the writes at `indices` into an array of `shape` no later one overwrites."""
+    turns = np.arange(math.prod(indices[0].shape)).reshape(indices[0].shape)
+    last_turn = scatter_set(zeros(shape[: len(indices)], INDEX), turns, *indices)
+    return gather(last_turn, *indices) == turns
+
+
+def _transpose_scatter_set(
+    head: Array, wanted: Sequence[Any], x: Array, values: Array, *indices: Array
+) -> list[Array]:
+    for_x = for_values = None
+    if wanted[0]:
+        for_x = scatter_set(head, zeros(values.shape, head.dtype), *indices)
+    if wanted[1]:
+        survives = _written_last(x.shape, indices)
+        survives = reshaped(survives, survives.shape + (1,) * (len(x.shape) - len(indices)))
+        for_values = where(survives, gather(head, *indices), head.dtype.type(0))
+    return [for_x, for_values]
+
+
+scatter_set: JointlyLinear = JointlyLinear(
+    "scatter_set",
+    _scatter_set,
+    count=2,
+    infer=lambda x, values, *indices: (x.shape, x.dtype),
+    batch=lambda batched, *args: _batch_scatter(scatter_set, batched, *args),
+    transpose=_transpose_scatter_set,
+)
+
+
+def _first_occurrence(ids: Array) -> Array:
+    _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
+    return first[inverse].astype(INDEX, copy=False)
+
+
+def _batch_first_occurrence(batched: Sequence[bool], ids: Array) -> Array:
+    # Interleaving makes the ids of different examples differ, so that one pass serves them all.
+    size, count = ids.shape
+    example = np.arange(size).reshape(size, 1)
+    first = first_occurrence(reshaped(ids * size + example, (size * count,)))
+    return reshaped(first, (size, count)) - broadcast(example * count, (size, count))
+
+
+first_occurrence: Stepwise = Stepwise(
+    "first_occurrence",
+    _first_occurrence,
+    infer=lambda ids: (ids.shape, INDEX),
+    batch=_batch_first_occurrence,
+)
+"""For each of the 1-D `ids`, the position of the first equal one: `unique` at a fixed shape."""
+
+
+def _transpose_gather_rows(head: Array, x: Array, index: Array) -> Rows:
+    count = math.prod(index.shape)
+    return Rows([(reshaped(index, (count,)), reshaped(head, (count, *x.shape[1:])))])
+
+
+def _batch_gather_rows(batched: Sequence[bool], x: Array, index: Array) -> Array:
+    return _batch_gather(batched, x, index) if batched[0] else gather_rows(x, index)
+
+
+gather_rows: Linear = Linear(
+    "gather_rows",
+    _gather,
+    infer=_infer_gather,
+    batch=_batch_gather_rows,
+    transpose=_transpose_gather_rows,
+)
+"""`gather` by one index with no negative entry, whose gradient stays sparse."""
+gather_rows.compiled_as = gather

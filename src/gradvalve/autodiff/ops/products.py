@@ -1,0 +1,53 @@
+"""The matrix product. Both operands have the same number of axes, at least two."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradvalve.autodiff.dtypes import DType
+from gradvalve.autodiff.kinds import Bilinear
+from gradvalve.autodiff.ops.layout import reshaped, transpose
+from gradvalve.typing import Array, Shape
+
+
+def matrix_transpose(x: Array) -> Array:
+    """`x` with its last two axes swapped."""
+    rank = len(x.shape)
+    return transpose(x, axes=(*range(rank - 2), rank - 1, rank - 2))
+
+
+def _matmul(x: Array, y: Array) -> Array:
+    out = np.matmul(x, y)
+    # NumPy gives float32 for bfloat16 operands.
+    return out if out.dtype is x.dtype else out.astype(x.dtype)
+
+
+def _infer(x: Array, y: Array) -> tuple[Shape, DType]:
+    stack = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    return (*stack, x.shape[-2], y.shape[-1]), x.dtype
+
+
+def _batch(batched: Sequence[bool], x: Array, y: Array) -> Array:
+    if not batched[1] and len(y.shape) == 2:
+        # One tall product is faster than a stack of small ones.
+        size, rows, inner = x.shape
+        out = matmul(reshaped(x, (size * rows, inner)), y)
+        return reshaped(out, (size, rows, y.shape[1]))
+    if not batched[0] and len(x.shape) == 2:
+        swapped = _batch((True, False), matrix_transpose(y), matrix_transpose(x))
+        return matrix_transpose(swapped)
+    x = x if batched[0] else reshaped(x, (1, *x.shape))
+    y = y if batched[1] else reshaped(y, (1, *y.shape))
+    return matmul(x, y)
+
+
+matmul: Bilinear = Bilinear(
+    "matmul",
+    _matmul,
+    infer=_infer,
+    batch=_batch,
+    transposes=(
+        lambda head, x, y: matmul(head, matrix_transpose(y)),
+        lambda head, x, y: matmul(matrix_transpose(x), head),
+    ),
+)

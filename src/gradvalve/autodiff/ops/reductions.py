@@ -1,0 +1,102 @@
+"""Reductions. Each keeps the axes that it reduces, with length 1, so its result broadcasts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.dtypes import INDEX, DType, summing_dtype
+from gradvalve.autodiff.kinds import General, Linear, Stepwise
+from gradvalve.autodiff.ops.elementwise import chain
+from gradvalve.autodiff.ops.layout import broadcast, cast, reshaped
+from gradvalve.typing import Array, Shape
+
+Axes = tuple[int, ...]
+
+
+def reduced_shape(shape: Shape, axes: Axes) -> Shape:
+    """`shape` with length 1 on `axes`."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def _infer(x: Array, axes: Axes) -> tuple[Shape, DType]:
+    return reduced_shape(x.shape, axes), x.dtype
+
+
+def _after_batch_axis(axes: Axes) -> Axes:
+    return tuple(axis + 1 for axis in axes)
+
+
+def _sum(x: Array, axes: Axes) -> Array:
+    wide = summing_dtype(x.dtype)
+    total = np.add.reduce(x, axes, wide, None, True)
+    return total if wide is x.dtype else total.astype(x.dtype)
+
+
+sum_: Linear = Linear(
+    "sum",
+    _sum,
+    infer=_infer,
+    transpose=lambda head, x, axes: broadcast(head, x.shape),
+    batch=lambda batched, x, axes: sum_(x, axes=_after_batch_axis(axes)),
+)
+
+
+def sum_to(x: Array, shape: Shape) -> Array:
+    """Undo broadcasting: sum `x` over the axes along which `shape` was repeated."""
+    extra = len(x.shape) - len(shape)
+    axes = tuple(
+        axis for axis, size in enumerate(x.shape) if axis < extra or shape[axis - extra] != size
+    )
+    return reshaped(sum_(x, axes=axes) if axes else x, shape)
+
+
+def _cumsum(x: Array, axis: int, reverse: bool) -> Array:
+    if reverse:
+        return np.flip(np.cumsum(np.flip(x, axis), axis, x.dtype), axis)
+    return np.cumsum(x, axis, x.dtype)
+
+
+cumsum: Linear = Linear(
+    "cumsum",
+    _cumsum,
+    infer=lambda x, axis, reverse: (x.shape, x.dtype),
+    transpose=lambda head, x, axis, reverse: cumsum(head, axis=axis, reverse=not reverse),
+    batch=lambda batched, x, axis, reverse: cumsum(x, axis=axis + 1, reverse=reverse),
+)
+
+
+def _shares(out: Array, x: Array, axes: Axes) -> Array:
+    """Each element's part of an extreme's gradient: equal among ties, NaN if the extreme is."""
+    winners = cast(x == out, summing_dtype(x.dtype))
+    return winners / sum_(winners, axes=axes)
+
+
+def _extreme(name: str, ufunc: np.ufunc) -> General:
+    op: General = General(
+        name,
+        lambda x, axes: ufunc.reduce(x, axes, None, None, True),
+        infer=_infer,
+        batch=lambda batched, x, axes: op(x, axes=_after_batch_axis(axes)),
+        vjp=lambda head, wanted, out, x, axes: [chain(head, _shares(out, x, axes))],
+        jvp=lambda tangents, out, x, axes: sum_(
+            chain(tangents[0], _shares(out, x, axes)), axes=axes
+        ),
+    )
+    return op
+
+
+def _position_of_extreme(name: str, function: Callable[..., Any]) -> Stepwise:
+    op: Stepwise = Stepwise(
+        name,
+        lambda x, axis: function(x, axis, keepdims=True).astype(INDEX, copy=False),
+        infer=lambda x, axis: (reduced_shape(x.shape, (axis,)), INDEX),
+        batch=lambda batched, x, axis: op(x, axis=axis + 1),
+    )
+    return op
+
+
+max_ = _extreme("max", np.maximum)
+min_ = _extreme("min", np.minimum)
+argmax = _position_of_extreme("argmax", np.argmax)
+argmin = _position_of_extreme("argmin", np.argmin)

@@ -1,0 +1,131 @@
+"""Reverse mode: a trace that hangs a record from each result, for `sweep` to walk back."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.checkpoint import Region
+from gradvalve.autodiff.custom import Arrays, Custom
+from gradvalve.autodiff.dtypes import BOOL, is_floating
+from gradvalve.autodiff.op import Op, Params
+from gradvalve.autodiff.record import Heads, Record, leaf
+from gradvalve.autodiff.tensor import Tensor, private, snapshot
+from gradvalve.autodiff.trace import Trace
+from gradvalve.typing import Array
+
+_WORTH_SHARING_BYTES = 1 << 14
+
+
+class _CustomCall:
+    """Stands for a `Custom` in a record. Each output has a record whose one parent is this one."""
+
+    def __init__(self, custom: Custom, output_count: int, trace: Trace) -> None:
+        self.name = custom.name
+        self.custom = custom
+        self.output_count = output_count
+        self.trace = trace
+
+    def __call__(self, *args: Array) -> Arrays:
+        return self.custom(args)
+
+    def keep(
+        self, args: Arrays, outs: Arrays, wanted: Sequence[Any], protect: Callable[[int], Array]
+    ) -> tuple[Arrays, Arrays]:
+        if not self.custom.keeps_values:
+            return [], []
+        return outs, [protect(position) for position in range(len(args))]
+
+    def pull(self, heads: Heads, kept: Any, wanted: Sequence[Any], params: Params) -> Arrays:
+        ordered = [heads.get(position) for position in range(self.output_count)]
+        gradients = self.custom.pull(ordered, *kept)
+        # A rule that reads a parameter during a collector's sweep means its value.
+        return [self.trace.stripped(gradient) for gradient in gradients]
+
+
+class _CustomOutput:
+    name = "output"
+
+    @staticmethod
+    def pull(head: Array, kept: int, wanted: Sequence[Any], params: Params) -> list[Heads]:
+        return [Heads({kept: head})]
+
+
+class ReverseTrace(Trace):
+    """Records ops for `grad`, `vjp` and the collector alike."""
+
+    name = "grad"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.region: Region | None = None
+        self._copies: dict[Hashable, weakref.ref[Any]] = {}
+
+    def watch(self, value: Array, record: Record | None = None) -> Tensor:
+        """An input of this trace. Nothing may write to `value` afterwards."""
+        return Tensor(value, self, record or leaf(value), value.shape, value.dtype)
+
+    def apply(self, op: Op, args: Sequence[Array], params: Params) -> Array:
+        values, parents = self.split(args)
+        out = op(*values, **params)
+        if not op.differentiable:
+            return out
+        dtype = out.dtype
+        if dtype.kind != "f" and not is_floating(dtype):
+            return out
+        record = Record(op, params, parents, None, out.shape, dtype)
+        self._keep(record, values, out)
+        return Tensor(out, self, record, record.shape, dtype)
+
+    def apply_custom(self, custom: Custom, args: Sequence[Array]) -> Arrays:
+        values, parents = self.split(args)
+        outs = custom.beneath(self, values)
+        call = Record(_CustomCall(custom, len(outs), self), {}, parents, None, (), BOOL)
+        self._keep(call, values, outs)
+        results = []
+        for position, out in enumerate(outs):
+            if not is_floating(out.dtype):
+                results.append(private(out))
+                continue
+            record = Record(_CustomOutput, {}, [call], position, out.shape, out.dtype)
+            if self.region is not None:
+                self.region.add_output(record, call, position)
+            results.append(self.watch(out, record))
+        return results
+
+    def _keep(self, record: Record, values: Arrays, out: Any) -> None:
+        parents = record.parents
+        assert parents is not None
+
+        def protect(position: int) -> Array:
+            value = values[position]
+            return value if parents[position] is not None else self._protected(value)
+
+        if self.region is None:
+            record.kept = record.op.keep(values, out, parents, protect)
+        else:
+            record.kept = self.region.defer(record, protect)
+
+    def _protected(self, constant: Array) -> Array:
+        """A copy of an array that its holder may overwrite before the sweep.
+
+        A loop that uses one large constant at every step shares one copy while it is unchanged.
+        """
+        if not isinstance(constant, np.ndarray):
+            return snapshot(constant)
+        if constant.nbytes < _WORTH_SHARING_BYTES or constant.itemsize > 8:
+            return np.array(constant)
+        memory = constant if constant.base is None else constant.base
+        key = id(memory), constant.shape, constant.strides, constant.dtype
+        earlier = self._copies[key]() if key in self._copies else None
+        bits = f"u{constant.itemsize}"
+        if earlier is not None and np.array_equal(earlier.view(bits), constant.view(bits)):
+            return earlier
+        copy = np.array(constant)
+        self._copies[key] = weakref.ref(copy)
+        return copy
+
+    def record_of(self, x: Array) -> Record | None:
+        """The record of `x`, or None if this trace does not follow it."""
+        return x.tag if isinstance(x, Tensor) and x.owner is self else None

@@ -1,0 +1,147 @@
+"""The backward pass: a loop over records, newest first, that sums each one's gradient.
+
+Broadcast axes are summed and the dtype is restored here, once, so that no rule has to.
+"""
+
+import heapq
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.checkpoint import Deferred
+from gradvalve.autodiff.kinds import Linear
+from gradvalve.autodiff.ops import valves
+from gradvalve.autodiff.ops.elementwise import add, chain
+from gradvalve.autodiff.ops.indexing import scatter_add, zeros
+from gradvalve.autodiff.ops.layout import astype, broadcast, cast
+from gradvalve.autodiff.ops.reductions import sum_to
+from gradvalve.autodiff.record import Heads, Record, Rows
+from gradvalve.autodiff.tensor import Tensor
+from gradvalve.errors import TraceError
+from gradvalve.typing import Array
+
+
+def fitted(gradient: Array, record: Record) -> Array:
+    """`gradient` with the shape and dtype of the value that `record` made."""
+    if gradient.shape != record.shape:
+        both = np.broadcast_shapes(gradient.shape, record.shape)
+        gradient = sum_to(broadcast(gradient, both), record.shape)
+    return cast(gradient, record.dtype)
+
+
+def _added_rows(total: Array | None, rows: Rows, record: Record) -> Array:
+    start = zeros(record.shape, record.dtype) if total is None else total
+    indices, values = rows.joined()
+    return scatter_add(start, values, indices)
+
+
+class _Sweep:
+    def __init__(self) -> None:
+        self.waiting: list[tuple[int, Record]] = []
+        self.totals: dict[Record, Any] = {}
+        self.writable: set[Record] = set()
+        """The records whose total is an array that this sweep made, and may add into."""
+
+    def add(self, record: Record, gradient: Any) -> None:
+        kind = type(gradient)
+        if kind is Rows or kind is Heads:
+            self._add_compound(record, gradient)
+            return
+        if gradient.shape != record.shape or gradient.dtype is not record.dtype:
+            gradient = fitted(gradient, record)
+        total = self.totals.get(record)
+        if total is None:
+            heapq.heappush(self.waiting, (record.rank, record))
+            self.totals[record] = gradient
+        elif type(total) is Rows:
+            self.totals[record] = _added_rows(gradient, total, record)
+        elif type(total) is not np.ndarray or type(gradient) is not np.ndarray:
+            self.totals[record] = add(total, gradient)
+        elif record in self.writable:
+            total += gradient
+        else:
+            self.totals[record] = total + gradient
+            self.writable.add(record)
+
+    def _add_compound(self, record: Record, gradient: Any) -> None:
+        total = self.totals.get(record)
+        if type(gradient) is Rows:
+            gradient = Rows([(ids, cast(values, record.dtype)) for ids, values in gradient.pieces])
+        if total is None:
+            heapq.heappush(self.waiting, (record.rank, record))
+            self.totals[record] = gradient
+        elif type(total) is Heads:
+            total.update(gradient)
+        elif type(total) is Rows:
+            total.pieces.extend(gradient.pieces)
+        else:
+            self.totals[record] = _added_rows(total, gradient, record)
+
+    def _added_in_place(self, record: Record, parent: Record, head: Array, kept: Any) -> bool:
+        """Add the gradient of a slice or a gather straight into its parent's total, if plain."""
+        total = self.totals.get(parent)
+        if type(total) is Rows or any(isinstance(x, Tensor) for x in (head, total, *kept)):
+            return False
+        if total is None:
+            heapq.heappush(self.waiting, (parent.rank, parent))
+            total = np.zeros(parent.shape, parent.dtype)
+        elif parent not in self.writable or type(total) is not np.ndarray:
+            total = np.array(total)
+        self.totals[parent] = total
+        self.writable.add(parent)
+        record.op.transpose_into(total, head, *kept[1:], **record.params)
+        return True
+
+    def step(self, record: Record) -> None:
+        op, parents, kept = record.op, record.parents, record.kept
+        if parents is None:
+            raise TraceError(
+                "This graph has been swept once and freed. Pass retain=True to the earlier "
+                "backward call, or compute the loss again."
+            )
+        head = self.totals.pop(record)
+        if type(kept) is Deferred:
+            kept = kept.region.restore(kept.step, head.joined()[1] if type(head) is Rows else head)
+        if type(head) is Rows:
+            passed = _through_valve(record, head, kept)
+            if passed is not None and parents[0] is not None:
+                self.add(parents[0], passed)
+                return
+            head = _added_rows(None, head, record)
+        elif type(op) is Linear and op.transpose_into and parents[0] is not None:
+            if self._added_in_place(record, parents[0], head, kept):
+                return
+        for parent, gradient in zip(parents, op.pull(head, kept, parents, record.params)):  # noqa: B905
+            if parent is not None and gradient is not None:
+                self.add(parent, gradient)
+
+
+def _through_valve(record: Record, rows: Rows, kept: Any) -> Rows | None:
+    """A sparse gradient after a cast or a uniform scale. Any other op needs it dense."""
+    if record.op is astype:
+        return rows
+    if record.op is valves.scale_gradient and not kept[0][0].shape:
+        return Rows([(ids, chain(values, kept[0][0])) for ids, values in rows.pieces])
+    return None
+
+
+def sweep(seeds: Iterable[tuple[Record, Array]], *, free: bool) -> dict[Record, Any]:
+    """The gradient of each leaf that the `(record, head)` pairs reach: an array, or `Rows`.
+
+    With `free`, each record lets go of its values and parents as soon as it has been passed.
+    """
+    state = _Sweep()
+    # Rules meet 0 * inf on purpose, at kinks and in branches that were not taken.
+    with np.errstate(all="ignore"):
+        for record, head in seeds:
+            state.add(record, head)
+        while state.waiting:
+            _, record = heapq.heappop(state.waiting)
+            if record.op is None:
+                continue
+            state.step(record)
+            state.writable.discard(record)
+            if free:
+                record.parents = record.kept = None
+    return state.totals

@@ -1,0 +1,231 @@
+"""Taylor mode: every derivative along one direction, at a cost that grows as the order squared.
+
+A tensor's tag is a `Series`: its derivatives, worked out on demand and remembered. They are not
+divided by factorials, so differentiating a series is a shift and nothing underflows at high orders.
+Linear ops act on each derivative, and products follow Leibniz's rule. Any other op integrates its
+own forward rule, evaluated on series: its k-th derivative is the (k-1)-th of its tangent. So valves
+and custom rules need nothing more. A rule that refers to the op's own result closes on itself, and
+equal ops inside rules are shared, which closes `sin` with `cos`.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradvalve.autodiff.custom import Arrays, Custom
+from gradvalve.autodiff.dtypes import is_floating
+from gradvalve.autodiff.forward import fitted_tangent
+from gradvalve.autodiff.kinds import Bilinear, Elementwise, Linear, add_all
+from gradvalve.autodiff.op import Op, Params, Spec
+from gradvalve.autodiff.ops import elementwise
+from gradvalve.autodiff.ops.elementwise import chain
+from gradvalve.autodiff.tensor import Tensor, known_contents, private, unwrap_finished
+from gradvalve.autodiff.trace import Trace
+from gradvalve.typing import Array
+
+MAX_ORDER = 64
+
+Recurrence: TypeAlias = Callable[[int], Array | None]
+
+
+class Series:
+    """A value and its derivatives. Once one derivative is None (zero), all higher ones are."""
+
+    __slots__ = ("known", "recurrence", "spec")
+
+    def __init__(self, known: Arrays, recurrence: Recurrence | None = None) -> None:
+        self.known = known
+        self.recurrence = recurrence
+        self.spec = Spec(known[0].shape, known[0].dtype)
+
+    def __getitem__(self, order: int) -> Array | None:
+        known = self.known
+        while len(known) <= order:
+            if self.recurrence is None or known[-1] is None:
+                return None
+            known.append(fitted_tangent(self.recurrence(len(known)), self.spec))
+        return known[order]
+
+
+def _leibniz(
+    product: Callable[[Array, Array], Array],
+    left: Series,
+    right: Series,
+    order: int,
+    start: int = 0,
+) -> Array | None:
+    """The terms of a product's derivative that take at least `start` derivatives of `left`."""
+    terms = []
+    for taken in range(start, order // 2 + 1 if left is right and product is chain else order + 1):
+        first = left[taken]
+        second = None if first is None else right[order - taken]
+        if second is None:
+            continue
+        mirrored = left is right and product is chain and 2 * taken != order
+        term, count = product(first, second), math.comb(order, taken) * (2 if mirrored else 1)
+        terms.append(term if count == 1 else term * float(count))
+    return add_all(terms)
+
+
+def _quotient(numerator: Series, denominator: Series, quotient: Series) -> Recurrence:
+    inverse = functools.cache(lambda: elementwise.reciprocal(denominator[0]))
+
+    def recurrence(order: int) -> Array | None:
+        lower = _leibniz(chain, denominator, quotient, order, start=1)
+        rest = add_all([numerator[order], None if lower is None else -lower])
+        return None if rest is None else chain(rest, inverse())
+
+    return recurrence
+
+
+def _power(base: Series, exponent: Array, out: Series) -> Recurrence:
+    """`out' = exponent * base' * (out / base)`, which needs a base that is nowhere zero."""
+    ratio = Series([elementwise.power(base[0], exponent - exponent.dtype.type(1))])
+    ratio.recurrence = _quotient(out, base, ratio)
+
+    def recurrence(order: int) -> Array | None:
+        slope = _shifted(base)
+        total = slope and _leibniz(chain, slope, ratio, order - 1)
+        return None if total is None else chain(total, exponent)
+
+    return recurrence
+
+
+def _is_safe_to_divide(*arrays: Array) -> bool:
+    """Whether the contents are known, and none is zero, subnormal or not finite."""
+    known = [known_contents(array) for array in arrays]
+    return all(
+        each is not None
+        and each.dtype.kind == "f"
+        and np.all(np.isfinite(each) & (np.abs(each) >= np.finfo(each.dtype).tiny))
+        for each in known
+    )
+
+
+def _shifted(series: Series) -> Series | None:
+    slope = series[1]
+    return None if slope is None else Series([slope], lambda order: series[order + 1])
+
+
+class TaylorTrace(Trace):
+    """Carries the derivatives up to `order` beside each value."""
+
+    name = "derivative"
+
+    def __init__(self, order: int) -> None:
+        super().__init__()
+        if order > MAX_ORDER:
+            raise ValueError(f"derivative: the order may be at most {MAX_ORDER}, not {order}.")
+        self.order = order
+        # Set while the series of one of the user's ops is worked out, for the ops in its rules.
+        self._shared: dict[Hashable, tuple[Tensor, Sequence[Array]]] | None = None
+
+    def watch(self, value: Array, direction: Array) -> Tensor:
+        """`value + t * direction`. Nothing may write to either afterwards."""
+        return self._wrap(Series([value, direction]))
+
+    def derivative(self, x: Array, order: int) -> Array | None:
+        """One derivative of `x`, or None if it is zero."""
+        return self._series(x)[order]
+
+    def _wrap(self, series: Series) -> Tensor:
+        return Tensor(series[0], self, series, *series.spec)
+
+    def _series(self, x: Array) -> Series:
+        x = unwrap_finished(x)
+        return x.tag if isinstance(x, Tensor) and x.owner is self else Series([x])
+
+    def _tangents(self, tags: Sequence[Series | None]) -> list[Tensor | None]:
+        slopes = [tag and _shifted(tag) for tag in tags]
+        return [slope and self._wrap(slope) for slope in slopes]
+
+    def _completed(self, results: Arrays) -> Arrays:
+        """Work out every derivative now: laziness would keep all of a program, and recurse."""
+        series = [tag for tag in self.split(results)[1] if tag is not None]
+        self._shared = {}
+        try:
+            with np.errstate(all="ignore"):
+                for order in range(1, self.order + 1):
+                    for each in series:
+                        each[order]
+        finally:
+            self._shared = None
+        for each in series:
+            each.recurrence = None
+        return results
+
+    def apply(self, op: Op, args: Sequence[Array], params: Params) -> Array:
+        values, tags = self.split(args)
+        key = (op, *map(id, (tag or value for tag, value in zip(tags, values, strict=True))))
+        key += tuple(params.items())
+        if self._shared is not None and key in self._shared:
+            return self._wrap(self._shared[key][0].tag)
+        value = op(*values, **params)
+        if not op.differentiable or not is_floating(value.dtype):
+            return value
+        out = Series([value])
+        out.recurrence = self._recurrence(op, values, tags, out, params)
+        result = self._wrap(out)
+        if self._shared is None:
+            return self._completed([result])[0]
+        self._shared[key] = result, [*values, *tags]
+        if op is elementwise.negative:
+            self._shared[op, id(out)] = args[0], [out]
+        return self._wrap(out)
+
+    def _recurrence(
+        self, op: Op, values: Arrays, tags: list[Series | None], out: Series, params: Params
+    ) -> Recurrence:
+        series = [tag or Series([value]) for tag, value in zip(tags, values, strict=True)]
+        if isinstance(op, Linear) or (isinstance(op, Elementwise) and op.is_linear):
+            return lambda order: op.push([each[order] for each in series], values, out[0], params)
+        if op in (chain, elementwise.multiply, elementwise.square):
+            return lambda order: _leibniz(chain, series[0], series[-1], order)
+        if isinstance(op, Bilinear):
+            return lambda order: _leibniz(
+                lambda x, y: op(x, y, *values[2:], **params), series[0], series[1], order
+            )
+        if op is elementwise.divide:
+            return _quotient(series[0], series[1], out)
+        if op is elementwise.reciprocal:
+            return _quotient(Series([np.ones((), out.spec.dtype)]), series[0], out)
+        if op is elementwise.power and tags[1] is None and _is_safe_to_divide(values[0], out[0]):
+            return _power(series[0], values[1], out)
+
+        @functools.cache
+        def slope() -> Series | None:
+            args = [self._wrap(tag) if tag else x for tag, x in zip(tags, values, strict=True)]
+            tangents = self._tangents(tags)
+            if all(tangent is None for tangent in tangents):
+                return None
+            pushed = op.push(tangents, args, self._wrap(out), params)
+            return None if pushed is None else self._series(pushed)
+
+        return lambda order: (tangent := slope()) and tangent[order - 1]
+
+    def apply_custom(self, custom: Custom, args: Sequence[Array]) -> Arrays:
+        values, tags = self.split(args)
+        outs = custom.beneath(self, values)
+        series = [Series([out]) if is_floating(out.dtype) else None for out in outs]
+        args = [self._wrap(tag) if tag else x for tag, x in zip(tags, values, strict=True)]
+
+        def results() -> Arrays:
+            pairs = zip(series, outs, strict=True)
+            return [self._wrap(each) if each else private(out) for each, out in pairs]
+
+        @functools.cache
+        def slopes() -> list[Any]:
+            pushed = custom.push(self._tangents(tags), results(), list(args))
+            return [None if each is None else self._series(each) for each in pushed]
+
+        def recurrence(position: int, order: int) -> Array | None:
+            slope = slopes()[position]
+            return slope and slope[order - 1]
+
+        for position, each in enumerate(series):
+            if each is not None:
+                each.recurrence = functools.partial(recurrence, position)
+        return self._completed(results()) if self._shared is None else results()

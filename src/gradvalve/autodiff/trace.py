@@ -1,0 +1,109 @@
+"""Traces: the layers that a `Tensor` is wrapped in.
+
+Each open transform is a trace with a level. Applying an op finds the newest trace among the
+arguments; that trace strips its own layer, applies the op to what is left, and wraps the result.
+Levels come from a counter that never goes back, so a value kept from an earlier call can never be
+taken for one of the present call.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from gradvalve.errors import TraceError
+from gradvalve.typing import Array
+
+if TYPE_CHECKING:
+    from gradvalve.autodiff.custom import Custom
+    from gradvalve.autodiff.op import Op
+    from gradvalve.autodiff.variable import Variable
+
+_levels = itertools.count()
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.traces: list[Trace] = []
+
+
+_per_thread = _PerThread()
+
+
+def open_traces() -> list[Trace]:
+    """The traces open on this thread, oldest first."""
+    return _per_thread.traces
+
+
+class Trace:
+    """One layer of interpretation, open for the length of a `with` block."""
+
+    name: ClassVar[str] = "a transform"
+    holds_values: ClassVar[bool] = True
+    """Whether a tensor's `value` is its primal. If so, it acts as that once the trace finishes."""
+
+    def __init__(self) -> None:
+        self.level = next(_levels)
+        self.finished = False
+
+    def __enter__(self) -> Self:
+        self._stack = open_traces()
+        self._stack.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.finished = True
+        self._stack.remove(self)
+
+    def apply(self, op: Op, args: Sequence[Array], params: dict[str, Any]) -> Array:
+        """Apply `op` to arguments among which this trace is the newest."""
+        raise NotImplementedError
+
+    def apply_custom(self, custom: Custom, args: Sequence[Array]) -> list[Array]:
+        """The same for a function that brings its own rules."""
+        raise NotImplementedError
+
+    def stripped(self, x: Array) -> Array:
+        """`x` without this trace's layer, if that is its outermost."""
+        return x.value if getattr(x, "owner", None) is self else x
+
+    def split(self, args: Sequence[Array]) -> tuple[list[Array], list[Any]]:
+        """The arguments without this trace's layer, and their tags, None where they have none."""
+        values, tags = [], []
+        for arg in args:
+            if getattr(arg, "owner", None) is self:
+                values.append(arg.value)
+                tags.append(arg.tag)
+            else:
+                values.append(arg)
+                tags.append(None)
+        return values, tags
+
+    def read(self, variable: Variable, value: Array) -> Array:
+        """What reading `variable` gives inside this trace, if it gives `value` outside."""
+        return value
+
+    def escaped(self) -> TraceError:
+        """The error for a tensor used after this trace has finished, if it holds no value."""
+        return TraceError(
+            f"A value made inside {self.name} was used after that call had returned. "
+            "Return it from the function, or assign it to a gv.Variable made outside; "
+            "do not keep it in a list, an attribute or a global."
+        )
+
+    def has_no_value(self, use: str) -> TraceError:
+        """The error for a `use` that needs the contents of a tensor, if it holds none."""
+        return TraceError(
+            f"{use} needs the contents of an array, which are not known inside {self.name}. "
+            "Choose between values with np.where, index a plain array with "
+            "gv.namespace(index).take(array, index), pass sizes and switches as Python ints or "
+            f"bools, or move this step out of {self.name}."
+        )
+
+
+PLAIN = Trace()
+"""Owns tensors that only wrap an array, so that traced values can be assigned into them."""
+PLAIN.finished = True
+PLAIN.level = -1

@@ -1,0 +1,204 @@
+"""The built-in engine's transforms, over flat lists of arrays.
+
+Each opens a trace, wraps the inputs, calls the function and takes the results apart. Inputs are
+copied on the way in and results on the way out, so that nothing a user holds shares memory with
+what a rule keeps.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradvalve.autodiff.batch import BatchTrace
+from gradvalve.autodiff.checkpoint import Region
+from gradvalve.autodiff.custom import Arrays, FlatFunction
+from gradvalve.autodiff.forward import ForwardTrace
+from gradvalve.autodiff.numpy_api.operands import operand
+from gradvalve.autodiff.ops.valves import stop_gradient
+from gradvalve.autodiff.record import Record, Rows, leaf
+from gradvalve.autodiff.reverse import ReverseTrace
+from gradvalve.autodiff.sweep import sweep
+from gradvalve.autodiff.taylor import TaylorTrace
+from gradvalve.autodiff.tensor import (
+    Tensor,
+    as_number,
+    is_number,
+    private,
+    released,
+    snapshot,
+    unwrap_finished,
+)
+from gradvalve.autodiff.trace import Trace, open_traces
+from gradvalve.autodiff.variable import Variable
+from gradvalve.errors import TraceError
+from gradvalve.sparse import RowSparse
+from gradvalve.typing import Array
+
+FunctionWithAux: TypeAlias = Callable[[Arrays], tuple[Arrays, Arrays]]
+
+
+def _frozen(x: Any) -> Array:
+    """`x` as an array that no later write reaches. A Variable's value is one already."""
+    return snapshot(x.read()) if isinstance(x, Variable) else released(operand(x))
+
+
+def _like(given: Any, tensor: Array) -> Array:
+    return as_number(tensor) if is_number(given) else tensor
+
+
+def _settled(results: Sequence[Any]) -> Arrays:
+    return [unwrap_finished(operand(result)) for result in results]
+
+
+def _handed_out(trace: Trace, results: Arrays) -> Arrays:
+    return [released(trace.stripped(result)) for result in results]
+
+
+def _or_zeros(tangent: Array | None, primal: Array) -> Array:
+    return np.zeros(primal.shape, primal.dtype)[()] if tangent is None else released(tangent)
+
+
+def _gradients(totals: dict[Record, Any], leaves: Sequence[Record], heads: Arrays) -> Arrays:
+    """Each leaf's gradient, as an array that nothing else holds."""
+    seen = {id(head) for head in heads}
+    gradients = []
+    for record in leaves:
+        total = totals.get(record)
+        if isinstance(total, Rows):
+            indices, values = map(released, total.joined())
+            total = RowSparse.unchecked(indices, values, record.shape)
+        elif type(total) is not np.ndarray or total.base is not None or id(total) in seen:
+            total = released(total)
+        seen.add(id(total))
+        gradients.append(total)
+    return gradients
+
+
+def vjp(
+    function: FunctionWithAux, primals: Arrays, *, once: bool = False, detach: bool = False
+) -> tuple[Arrays, Arrays, FlatFunction]:
+    """The outputs, the aux arrays and the pullback.
+
+    With `once`, the pullback frees the graph. With `detach`, open collectors see none of it.
+    """
+    if detach and _only_collectors_differentiate():
+        return _hidden_from_collectors(function, primals, once=once)
+    values = [_frozen(primal) for primal in primals]
+    with ReverseTrace() as trace:
+        leaves = [leaf(value) for value in values]
+        inputs = map(_like, primals, map(trace.watch, values, leaves))
+        outs, aux = map(_settled, function(list(inputs)))
+    records = [trace.record_of(out) for out in outs]
+
+    def pullback(heads: Arrays) -> Arrays:
+        heads = [None if head is None else snapshot(operand(head)) for head in heads]
+        seeds = [
+            (record, head)
+            for record, head in zip(records, heads, strict=True)
+            if record is not None and head is not None
+        ]
+        return _gradients(sweep(seeds, free=once), leaves, heads)
+
+    return _handed_out(trace, outs), _handed_out(trace, aux), pullback
+
+
+def _only_collectors_differentiate() -> bool:
+    differentiating = [trace for trace in open_traces() if trace.holds_values]
+    return bool(differentiating) and all(type(each) is CollectorTrace for each in differentiating)
+
+
+def _stopped(x: Any) -> Any:
+    if isinstance(x, RowSparse):
+        return x.with_values(_stopped(x.values))
+    return _like(x, released(stop_gradient(operand(x)))) if isinstance(x, Tensor) else x
+
+
+def _hidden_from_collectors(
+    function: FunctionWithAux, primals: Arrays, *, once: bool
+) -> tuple[Arrays, Arrays, FlatFunction]:
+    outs, aux, pullback = vjp(function, primals, once=once)
+    return (
+        list(map(_stopped, outs)),
+        list(map(_stopped, aux)),
+        lambda heads: list(map(_stopped, pullback(heads))),
+    )
+
+
+def jvp(
+    function: FunctionWithAux, primals: Arrays, tangents: Arrays
+) -> tuple[Arrays, Arrays, Arrays]:
+    """The outputs, the aux arrays and the outputs' tangents."""
+    values, slopes = list(map(_frozen, primals)), list(map(_frozen, tangents))
+    with ForwardTrace() as trace:
+        inputs = map(_like, primals, map(trace.watch, values, slopes))
+        outs, aux = map(_settled, function(list(inputs)))
+    pushed = list(map(_or_zeros, trace.split(outs)[1], outs))
+    return _handed_out(trace, outs), _handed_out(trace, aux), pushed
+
+
+def derivative(function: FlatFunction, primals: Arrays, directions: Arrays, order: int) -> Arrays:
+    """The derivative in t, of `order`, of `function(primals + t * directions)` at 0."""
+    values, slopes = list(map(_frozen, primals)), list(map(_frozen, directions))
+    with TaylorTrace(order) as trace:
+        inputs = map(_like, primals, map(trace.watch, values, slopes))
+        outs = _settled(function(list(inputs)))
+        return [_or_zeros(trace.derivative(out, order), out) for out in outs]
+
+
+def vmap(function: FlatFunction, arrays: Arrays) -> Arrays:
+    """`function` over the first axis of each array. Every output gains a first axis."""
+    values = _settled(arrays)
+    with BatchTrace(values[0].shape[0]) as trace:
+        outs = _settled(function([trace.watch(value) for value in values]))
+        return [private(trace.whole(out)) for out in outs]
+
+
+def checkpoint(function: FlatFunction, arrays: Arrays) -> Arrays:
+    """`function(arrays)`, whose values every open reverse trace recomputes instead of keeping."""
+    with ExitStack() as exits:
+        for trace in open_traces():
+            if isinstance(trace, ReverseTrace) and trace.region is None:
+                trace.region = Region()
+                exits.callback(setattr, trace, "region", None)
+        return function(arrays)
+
+
+class CollectorTrace(ReverseTrace):
+    """A reverse trace whose inputs are Variables, wherever they are read."""
+
+    name = "a GradientCollector"
+
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        super().__init__()
+        self._variables = variables
+        self._leaves = {id(variable): leaf(variable) for variable in variables}
+
+    def read(self, variable: Variable, value: Array) -> Array:
+        record = self._leaves.get(id(variable))
+        return value if record is None else self.watch(value, record)
+
+    def _up_to_here(self, x: Array) -> Array:
+        """`x` without the layers of collectors and transforms that were opened inside this one."""
+        x = unwrap_finished(operand(x))
+        while isinstance(x, Tensor) and x.owner.level > self.level:
+            if not x.owner.holds_values:
+                raise TraceError(
+                    f"GradientCollector.backward was called inside {x.owner.name}, for a collector "
+                    "opened outside it. Return the losses, and call backward on their sum."
+                )
+            x = unwrap_finished(x.value)
+        return x
+
+    def backward(self, loss: Array, head: Array, *, retain: bool) -> tuple[Array, Arrays]:
+        """The plain loss, and each Variable's gradient, None where the loss does not reach."""
+        loss = self._up_to_here(loss)
+        head = snapshot(self.stripped(self._up_to_here(head)))
+        record = self.record_of(loss)
+        totals = sweep([] if record is None else [(record, head)], free=not retain)
+        gradients = _gradients(totals, list(self._leaves.values()), [head])
+        loss = released(self.stripped(loss))
+        if _only_collectors_differentiate():
+            return _stopped(loss), list(map(_stopped, gradients))
+        return loss, gradients

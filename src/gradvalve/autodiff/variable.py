@@ -1,0 +1,194 @@
+"""`Variable`: a mutable parameter, and the engine's only mutable state.
+
+Only a Variable consults context. Reading one passes it through the open traces, oldest first, so that
+a collector can record it and a compiler can make it an input.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.dispatch import RULES, unsupported
+from gradvalve.autodiff.methods import ArrayMethods
+from gradvalve.autodiff.ops.indexing import scatter_set
+from gradvalve.autodiff.ops.layout import broadcast, cast
+from gradvalve.autodiff.ops.valves import stop_gradient
+from gradvalve.autodiff.tensor import (
+    Tensor,
+    assignable,
+    contents,
+    is_differentiated,
+    snapshot,
+    unwrap_finished,
+)
+from gradvalve.autodiff.trace import Trace, open_traces
+from gradvalve.autodiff.views import READ_ONLY
+from gradvalve.errors import StructureError, TraceError
+from gradvalve.typing import Array
+
+
+class StateTrace(Trace):
+    """A trace that takes over the writes to variables while it is open: the compiler's."""
+
+    def create(self, variable: Variable, value: Array) -> None:
+        """Note that `variable` was made inside this trace, holding `value`."""
+        raise NotImplementedError
+
+    def write(self, variable: Variable, value: Array) -> None:
+        """Give `variable` a value for the rest of the trace."""
+        raise NotImplementedError
+
+    def require(self, condition: Array, error: type[Exception], text: str) -> None:
+        """Raise `error(text)` in each call where the boolean scalar `condition` is false."""
+        raise NotImplementedError
+
+
+def open_state_trace() -> StateTrace | None:
+    """The compiler's trace, if it is open. It is always the oldest."""
+    traces = open_traces()
+    return traces[0] if traces and isinstance(traces[0], StateTrace) else None
+
+
+class Variable(ArrayMethods):
+    """A mutable parameter of the built-in engine, which computes like an array.
+
+    It holds a copy of `array`. A value read from it never changes afterwards, and no gradient
+    flows through an assignment.
+
+    >>> weight = Variable([1.0, 2.0])
+    >>> before = weight * 1
+    >>> weight.assign(weight + 1)
+    >>> weight.numpy(), before
+    (array([2., 3.]), array([1., 2.]))
+    """
+
+    __slots__ = ("__weakref__", "buffer", "dtype", "shape")
+
+    buffer: Any
+    """A read-only array that owns its memory, written in place only while nothing else holds it."""
+
+    def __init__(self, array: Any) -> None:
+        value = RULES["operand"](array)
+        if is_differentiated(value) and not isinstance(array, Variable):
+            raise TraceError(
+                "gv.Variable: this value is being differentiated, and a Variable would drop its "
+                "gradient. Use the value itself, or pass gv.stop_gradient(value)."
+            )
+        if value.dtype.kind == "c":
+            raise unsupported("A complex Variable")
+        self.shape, self.dtype = value.shape, value.dtype
+        stager = open_state_trace()
+        if stager is None:
+            self.adopt(np.array(contents(stop_gradient(value), "gv.Variable"), order="C"))
+        else:
+            self.adopt(np.zeros(self.shape, self.dtype))
+            stager.create(self, stop_gradient(value))
+
+    def adopt(self, buffer: Any) -> None:
+        """Take `buffer`, a C-contiguous array that owns its memory and that nothing else holds."""
+        buffer.flags.writeable = False
+        self.buffer = buffer
+
+    def is_unshared(self) -> bool:
+        """Whether nothing else holds the buffer or a view of it, so that it may be overwritten."""
+        return _references(self) == _UNSHARED
+
+    def read(self) -> Array:
+        """The value, as the open traces see it."""
+        value = self.buffer
+        for trace in open_traces():
+            value = trace.read(self, value)
+        if isinstance(value, Tensor):
+            value.alias = READ_ONLY
+        return value
+
+    def numpy(self) -> Any:
+        """A copy of the value as an `ndarray`, through which no gradient flows."""
+        return np.array(self._contents("Variable.numpy()"))
+
+    def assign(self, value: Any) -> None:
+        """Replace the value by one of the same shape, or by a number, keeping the dtype."""
+        value = self._writable(value, "assign")
+        if value.shape not in (self.shape, ()):
+            raise StructureError(
+                f"Variable.assign: the value has shape {value.shape}, but the Variable has shape "
+                f"{self.shape}. Reshape the value, or make a new Variable."
+            )
+        stager = open_state_trace()
+        if stager is not None:
+            stager.write(self, broadcast(value, self.shape))
+            return
+        value = contents(value, "Variable.assign")
+        buffer = self._own_buffer(keep_contents=False)
+        buffer[...] = value
+        self.adopt(buffer)
+
+    def assign_rows(self, indices: Array, values: Array) -> None:
+        """Replace some rows, at their cost alone."""
+        values = self._writable(values, "assign_rows")
+        stager = open_state_trace()
+        if stager is not None:
+            stager.write(self, scatter_set(stop_gradient(self.read()), values, indices))
+            return
+        indices, values = (contents(part, "Variable.assign") for part in (indices, values))
+        buffer = self._own_buffer(keep_contents=True)
+        try:
+            buffer[indices] = values
+        finally:
+            self.adopt(buffer)
+
+    def _writable(self, value: Any, method: str) -> Array:
+        value = unwrap_finished(stop_gradient(RULES["operand"](value)))
+        if self.dtype.kind in "biu" and not np.can_cast(value.dtype, self.dtype, "same_kind"):
+            raise StructureError(
+                f"Variable.{method}: {value.dtype} values would be rounded to fit this Variable "
+                f"of {self.dtype}. Make the Variable from floating-point numbers."
+            )
+        if value.dtype.kind == "c":
+            raise unsupported("A complex Variable")
+        return cast(snapshot(value), self.dtype)
+
+    def _own_buffer(self, *, keep_contents: bool) -> Any:
+        if not self.is_unshared():
+            return self.buffer.copy() if keep_contents else np.empty(self.shape, self.dtype)
+        self.buffer.flags.writeable = True
+        return self.buffer
+
+    def _untraced(self) -> Array | None:
+        value = self.read()
+        return None if isinstance(value, Tensor) else value.view()
+
+    def _contents(self, use: str) -> Array:
+        return contents(self.read(), use)
+
+    def _updated(self, value: Array) -> Variable:
+        self.assign(value)
+        return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        changed = assignable(self.read())
+        changed[index] = value
+        self.assign(changed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variable, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        return f"Variable({np.array2string(self.buffer, separator=', ')}, dtype={self.dtype})"
+
+
+def _references(variable: Variable) -> int:
+    return sys.getrefcount(variable.buffer)
+
+
+def _references_when_unshared() -> int:
+    probe = object.__new__(Variable)
+    probe.buffer = np.empty(1)
+    return _references(probe)
+
+
+# Measured, since interpreters differ in how many references a call itself takes.
+_UNSHARED = _references_when_unshared()

@@ -1,0 +1,138 @@
+"""Writes that show through views, as in NumPy, over values that never change.
+
+Tensors that NumPy would put in one block of memory share a `_Storage`. Each knows the steps
+(slice, reshape, transpose, broadcast) that lead to it from the storage's root. A write to one of
+them undoes those steps to get a new root, and rebinds every living member from that.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradvalve.autodiff.op import Op, Params
+from gradvalve.autodiff.ops import layout
+from gradvalve.autodiff.tensor import Tensor, assignable, known_contents, snapshot
+from gradvalve.typing import Array
+
+READ_ONLY = object()
+"""The alias of a Variable's value, of a broadcast, and of every view of those."""
+
+
+class _Storage:
+    __slots__ = ("members", "prune_at", "root")
+
+    def __init__(self, root: Tensor) -> None:
+        self.root = snapshot(root)
+        self.members = [weakref.ref(root)]
+        self.prune_at = 16
+
+    def living(self) -> list[Tensor]:
+        return [member for reference in self.members if (member := reference()) is not None]
+
+    def add(self, member: Tensor) -> None:
+        if len(self.members) >= self.prune_at:
+            self.members = [weakref.ref(each) for each in self.living()]
+            self.prune_at = 16 + 2 * len(self.members)
+        self.members.append(weakref.ref(member))
+
+
+class _Alias(NamedTuple):
+    """The last step to a view. The root's has no op."""
+
+    storage: _Storage
+    parent: "_Alias | None" = None
+    op: Op | None = None
+    params: Params | None = None
+
+    def steps(self) -> list[tuple[Any, Any]]:
+        found = []
+        alias = self
+        while alias.parent is not None:
+            found.append((alias.op, alias.params))
+            alias = alias.parent
+        return found[::-1]
+
+
+def view(op: Op, x: Array, **params: Any) -> Array:
+    """`op(x, **params)` for a layout op, sharing writes with `x` where NumPy's result would."""
+    if not isinstance(x, Tensor):
+        return op(x, **params)
+    out = op(x, **params)
+    if not isinstance(out, Tensor):
+        out = assignable(out)
+    if x.alias is READ_ONLY:
+        out.alias = READ_ONLY
+    elif x.shape and (out.shape or op is not layout.reshape):
+        if x.alias is None:
+            x.alias = _Alias(_Storage(x))
+        if op is not layout.reshape or not _reshape_copies(x.alias, params["shape"]):
+            out.alias = _Alias(x.alias.storage, x.alias, op, params)
+            x.alias.storage.add(out)
+    return out
+
+
+def _reshape_copies(alias: _Alias, shape: tuple[int, ...]) -> bool:
+    """Whether NumPy would have to copy, judged on an empty array with the same strides."""
+    root = alias.storage.root
+    known = known_contents(root)
+    is_c_ordered = known is None or known.flags.c_contiguous
+    if is_c_ordered and alias.parent is None:
+        return False
+    model = np.empty(root.shape, np.bool_) if is_c_ordered else np.empty_like(known, np.bool_)
+    for op, params in alias.steps():
+        model = op.evaluate(model, **params)
+    try:
+        np.reshape(model, shape, copy=False)
+    except ValueError:
+        return True
+    return False
+
+
+def _rebind(tensor: Tensor, value: Array) -> None:
+    source = assignable(value)
+    tensor.value, tensor.owner, tensor.tag = source.value, source.owner, source.tag
+
+
+def _undo(op: Op, params: Params, parent: Array, child: Array) -> Array:
+    """`parent` after its view through `op` has been given the value `child`."""
+    if op is layout.slice_:
+        return layout.set_slice(parent, child, **params)
+    if op is layout.transpose:
+        return layout.transpose(child, axes=layout.inverse_permutation(params["axes"]))
+    return layout.reshape(child, shape=parent.shape)
+
+
+def overwrite(tensor: Tensor, value: Array) -> None:
+    """Give `tensor`, and all that shares its memory, a `value` of its shape and dtype.
+
+    Nothing may write to an array `value` afterwards.
+    """
+    alias = tensor.alias
+    steps = [] if alias is None or alias is READ_ONLY else alias.steps()
+    if alias is READ_ONLY or any(op is layout.broadcast_to for op, _ in steps):
+        raise ValueError(
+            "This array is read-only: it is a broadcast, or a view of a Variable. "
+            "Write to its .copy(), or use Variable.assign."
+        )
+    members = [] if alias is None else alias.storage.living()
+    if len(members) > 1:
+        parents = [alias.storage.root]
+        for op, params in steps[:-1]:
+            parents.append(op(parents[-1], **params))
+        root = value
+        for (op, params), parent in zip(steps[::-1], parents[::-1], strict=False):
+            root = _undo(op, params, parent, root)
+        alias.storage.root = root = assignable(root)
+        for member in members:
+            if member is not tensor:
+                _rebind(member, _follow(root, member.alias))
+    else:
+        tensor.alias = None
+    _rebind(tensor, value)
+
+
+def _follow(root: Array, alias: _Alias) -> Array:
+    for op, params in alias.steps():
+        root = op(root, **params)
+    return root

@@ -1,0 +1,1 @@
+"""Compiles a staged NumPy function to native code."""

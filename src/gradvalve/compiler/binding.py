@@ -1,0 +1,123 @@
+"""One staging of a function: how a call's arguments and Variables meet the computation."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.numpy_api.operands import operand
+from gradvalve.autodiff.tensor import Number, Tensor, as_number
+from gradvalve.autodiff.variable import Variable
+from gradvalve.compiler.graph import Computation, Node
+from gradvalve.compiler.signature import is_input
+from gradvalve.compiler.stage import StageTrace
+from gradvalve.tree import Structure, flatten_arrays
+from gradvalve.typing import Array, Tree
+
+_ARRAY, _FLOAT, _SOURCE, _STATIC = range(4)
+
+
+@dataclass
+class Binding:
+    """A *source* is a position in the call's leaves followed by the captured Variables."""
+
+    captured: list[Variable]
+    inputs: list[int]
+    """The source of each of the computation's inputs."""
+    updated: list[int]
+    """The source of each Variable that the computation assigns."""
+    results: list[tuple[int, Any]]
+    result_structure: Structure
+    pinned: dict[int, weakref.ref[Variable]]
+    """Positions where only the Variable that was staged may stand.
+
+    The function may also have reached that Variable through its closure, which one staging cannot
+    tell. A position is set free once another Variable there has given the same computation.
+    """
+    free: list[int]
+
+    def serves(self, leaves: list[Any]) -> bool:
+        """Whether a call with the same signature and these leaves means the same computation."""
+        for position, reference in self.pinned.items():
+            if leaves[position] is not reference():
+                return False
+        if not (self.free and self.captured):
+            return True
+        return {id(leaves[each]) for each in self.free}.isdisjoint(map(id, self.captured))
+
+    def absorb(self, other: "Binding") -> bool:
+        """Also serve the calls of `other`, which has the same computation, if it binds alike."""
+        if self._identity() != other._identity():
+            return False
+        for position, reference in other.pinned.items():
+            if position in self.pinned and self.pinned[position]() is not reference():
+                del self.pinned[position]
+                self.free.append(position)
+        return True
+
+    def _identity(self) -> tuple[Any, ...]:
+        results = [(kind, id(what) if kind == _STATIC else what) for kind, what in self.results]
+        captured = list(map(id, self.captured))
+        return captured, self.inputs, self.updated, results, self.result_structure
+
+    def result(self, outputs: list[Array], sources: list[Any]) -> Tree:
+        """The function's result, from the computation's outputs."""
+        leaves = []
+        for kind, what in self.results:
+            if kind == _ARRAY:
+                leaves.append(outputs[what] if outputs[what].shape else outputs[what][()])
+            elif kind == _FLOAT:
+                leaves.append(float(outputs[what]))
+            else:
+                leaves.append(sources[what] if kind == _SOURCE else what)
+        return self.result_structure.unflatten(leaves)
+
+
+def stage(
+    function: Callable[..., Any], leaves: list[Any], structure: Structure
+) -> tuple[Computation, Binding]:
+    """Call `function` on staged stand-ins for `leaves`, the leaves of `(args, kwargs)`."""
+    passed = {position: leaf for position, leaf in enumerate(leaves) if isinstance(leaf, Variable)}
+    places = {id(variable): position for position, variable in reversed(passed.items())}
+    captured: list[Variable] = []
+    sources: dict[Node, int] = {}
+    outputs: list[Node] = []
+
+    def source_of(variable: Variable) -> int:
+        if id(variable) not in places:
+            places[id(variable)] = len(leaves) + len(captured)
+            captured.append(variable)
+        return places[id(variable)]
+
+    def stand_in(position: int, leaf: Any) -> Any:
+        if not is_input(leaf):
+            return leaf
+        tensor = trace.input(operand(leaf))
+        sources[tensor.value] = position
+        return as_number(tensor) if type(leaf) is float else tensor
+
+    def described(leaf: Any) -> tuple[int, Any]:
+        if isinstance(leaf, Variable):
+            return _SOURCE, source_of(leaf)
+        if not isinstance(leaf, Tensor | np.ndarray):
+            return _STATIC, leaf
+        outputs.append(trace.node_of(leaf))
+        return _FLOAT if isinstance(leaf, Number) else _ARRAY, len(outputs) - 1
+
+    with StageTrace() as trace:
+        args, kwargs = structure.unflatten([stand_in(*pair) for pair in enumerate(leaves)])
+        result_leaves, result_structure = flatten_arrays(function(*args, **kwargs))
+        results = list(map(described, result_leaves))
+    computation = trace.finish(outputs)
+    sources |= {node: source_of(variable) for node, variable in trace.variables.items()}
+    return computation, Binding(
+        captured,
+        inputs=[sources[node] for node in computation.inputs],
+        updated=[sources[node] for node in computation.updates],
+        results=results,
+        result_structure=result_structure,
+        pinned={position: weakref.ref(variable) for position, variable in passed.items()},
+        free=[],
+    )

@@ -1,0 +1,55 @@
+"""What of a call's arguments decides which compiled code serves it."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.numpy_api.operands import operand
+from gradvalve.autodiff.tensor import Tensor, is_number, unwrap_finished
+from gradvalve.autodiff.variable import Variable
+from gradvalve.errors import StructureError
+from gradvalve.tree import Structure
+
+
+def is_input(leaf: Any) -> bool:
+    """Whether `leaf` is data that may change between calls, other than a Variable."""
+    return type(leaf) is float or (
+        isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, np.character)
+    )
+
+
+def signature_of(leaves: list[Any], structure: Structure) -> Hashable:
+    """The key of a call. Leaves that only wrap an array are replaced by it, in place."""
+    parts: list[Any] = [structure.node]
+    first_places: dict[int, int] = {}
+    for position, leaf in enumerate(leaves):
+        kind = type(leaf)
+        if kind is np.ndarray:
+            parts.append((leaf.shape, leaf.dtype))
+        elif kind is Variable:
+            parts.append((leaf.shape, leaf.dtype, first_places.setdefault(id(leaf), position)))
+        elif kind is float:
+            parts.append(float)
+        else:
+            leaves[position], part = _unusual(leaf, structure, position)
+            parts.append(part)
+    return tuple(parts)
+
+
+def _unusual(leaf: Any, structure: Structure, position: int) -> tuple[Any, Hashable]:
+    if isinstance(leaf, Tensor):
+        if is_number(leaf):
+            return float(leaf), float
+        leaf = np.asarray(unwrap_finished(leaf))
+    if is_input(leaf):
+        leaf = operand(leaf)
+        return leaf, (leaf.shape, leaf.dtype)
+    try:
+        hash(leaf)
+    except TypeError:
+        raise StructureError(
+            f"jit: the {type(leaf).__name__} at {structure.locate(position)} of (args, kwargs) is "
+            "neither an array nor hashable. Pass a hashable value, or close over it."
+        ) from None
+    return leaf, (type(leaf), leaf)

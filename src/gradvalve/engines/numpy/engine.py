@@ -1,0 +1,169 @@
+"""The engine protocol, on NumPy."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff import array_api, transforms
+from gradvalve.autodiff.checks import require
+from gradvalve.autodiff.custom import CustomRule
+from gradvalve.autodiff.dtypes import INDEX, is_floating
+from gradvalve.autodiff.methods import ArrayMethods
+from gradvalve.autodiff.numpy_api.operands import converted, operand
+from gradvalve.autodiff.ops import indexing
+from gradvalve.autodiff.tensor import known_contents, private
+from gradvalve.autodiff.variable import Variable, open_state_trace
+from gradvalve.engines.numpy import valves
+from gradvalve.engines.numpy.state import FloatCell, VariableCell, VariableRecording
+from gradvalve.engines.protocol import (
+    Arrays,
+    Cell,
+    Engine,
+    FlatFunction,
+    FunctionWithAux,
+    Recording,
+    is_sole_reference,
+)
+from gradvalve.typing import Array, Shape
+
+_DENSE = (np.ndarray, ArrayMethods, np.number, np.bool_)
+
+
+class NumpyEngine(Engine):
+    """Plain NumPy arrays, `Variable`s, and the `Tensor`s that stand for them in a trace."""
+
+    name = "numpy"
+    namespace = array_api
+
+    def is_array(self, leaf: Any) -> bool:
+        if isinstance(leaf, _DENSE):
+            return True
+        if isinstance(leaf, np.generic):
+            return is_floating(leaf.dtype)
+        return type(leaf).__module__.startswith("scipy.sparse")
+
+    def is_floating(self, leaf: Any) -> bool:
+        return self.is_array(leaf) and is_floating(leaf.dtype)
+
+    def is_parameter(self, leaf: Any) -> bool:
+        return isinstance(leaf, Variable)
+
+    def read(self, leaf: Array) -> Array:
+        return leaf.read() if isinstance(leaf, Variable) else leaf
+
+    def trainable(self, leaf: Array) -> Array:
+        return leaf if isinstance(leaf, Variable) else Variable(leaf)
+
+    def to_numpy(self, leaf: Array) -> Any:
+        return leaf.numpy() if isinstance(leaf, Variable) else np.array(leaf)
+
+    def from_numpy(self, array: Any, like: Array | None = None) -> Array:
+        return np.array(array)
+
+    def scalar(self, value: float, like: Array) -> Array:
+        return converted(value, like.dtype)
+
+    def zeros(self, shape: Shape, like: Array) -> Array:
+        return np.zeros(shape, like.dtype)
+
+    def assign(self, parameter: Array, value: Array) -> None:
+        parameter.assign(value)
+
+    def assign_rows(self, parameter: Array, indices: Array, values: Array) -> None:
+        parameter.assign_rows(converted(indices, INDEX), values)
+
+    def can_overwrite(self, holder: Arrays, index: int, operand: Any = None) -> bool:
+        if type(holder[index]) is not np.ndarray or isinstance(operand, ArrayMethods):
+            return False
+        if not is_sole_reference(holder, index):
+            return False
+        return bool(holder[index].flags.owndata and holder[index].flags.writeable)
+
+    def copy(self, array: Array) -> Array:
+        return private(self.read(array))
+
+    def cell(self, value: Array) -> Cell:
+        return VariableCell(value)
+
+    def setting(self, value: float) -> Cell:
+        return FloatCell(float(value))
+
+    def stop_gradient(self, x: Array) -> Array:
+        return valves.stop_gradient(x)
+
+    def scale_gradient(self, x: Array, scale: Any, name: str) -> Array:
+        return valves.scale_gradient(x, scale)
+
+    def straight_through(self, value: Array, surrogate: Array) -> Array:
+        return valves.straight_through(value, surrogate)
+
+    def hook_gradient(self, arrays: Arrays, hook: FlatFunction, name: str) -> Arrays:
+        return valves.hook_gradient(arrays, hook, name)
+
+    def custom_gradient(
+        self,
+        function: FlatFunction,
+        arrays: Arrays,
+        vjp: CustomRule,
+        jvp: CustomRule | None,
+        name: str,
+    ) -> Arrays:
+        return valves.custom_gradient(function, arrays, vjp, jvp, name)
+
+    def vjp(
+        self, function: FunctionWithAux, primals: Arrays, *, once: bool, detach: bool = False
+    ) -> tuple[Arrays, Arrays, FlatFunction]:
+        return transforms.vjp(function, primals, once=once, detach=detach)
+
+    def jvp(
+        self, function: FunctionWithAux, primals: Arrays, tangents: Arrays
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        return transforms.jvp(function, primals, tangents)
+
+    def derivative(
+        self, function: FlatFunction, primals: Arrays, directions: Arrays, order: int
+    ) -> Arrays:
+        return transforms.derivative(function, primals, directions, order)
+
+    def vmap(self, function: FlatFunction, arrays: Arrays) -> Arrays:
+        return transforms.vmap(function, arrays)
+
+    def checkpoint(self, function: FlatFunction, arrays: Arrays) -> Arrays:
+        return transforms.checkpoint(function, arrays)
+
+    def jit(self, function: Callable[..., Any]) -> Any:
+        from gradvalve.compiler.function import CompiledFunction
+
+        return CompiledFunction(function)
+
+    def forget_compiled(self) -> None:
+        from gradvalve.compiler.function import CompiledFunction
+
+        CompiledFunction.epoch += 1
+
+    def record(self, parameters: Arrays) -> Recording:
+        if all(isinstance(parameter, Variable) for parameter in parameters):
+            return VariableRecording(parameters)
+        return Recording()
+
+    def compilation(self) -> Hashable | None:
+        stager = open_state_trace()
+        return None if stager is None else stager.level
+
+    def is_concrete(self, array: Array) -> bool:
+        return known_contents(self.read(array)) is not None
+
+    def checked(self, value: Array, condition: Array, error: type[Exception], text: str) -> Array:
+        if require(operand(condition), error, text):
+            return value
+        return np.where(condition, value, np.nan)
+
+    def add_rows(self, dense: Array, indices: Array, values: Array) -> Array:
+        dense = operand(dense)
+        return indexing.scatter_add(
+            dense, converted(values, dense.dtype), converted(indices, INDEX)
+        )
+
+    def first_occurrence(self, indices: Array) -> Array:
+        return indexing.first_occurrence(converted(indices, INDEX))
