@@ -7,13 +7,12 @@ through a hook that is asked once for each type not seen before. Everything else
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from gradvalve.errors import StructureError
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from gradvalve.memo import memoized
 
 
 class Container:
@@ -188,15 +187,6 @@ _KNOWN: dict[type, Container | None] = {
 }
 
 
-def constant_when_compiled(function: _Function) -> _Function:
-    """Have `torch.compile` call `function` once and keep the answer, in place of tracing it.
-
-    Tracing a cache would guard on its contents, and compile again whenever it grew.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 def register(container: Container) -> None:
     """Make one of gradvalve's own types a container."""
     _KNOWN[container.kind] = container
@@ -206,15 +196,6 @@ def register(container: Container) -> None:
 def add_hook(hook: Callable[[type], Container | None]) -> None:
     """Ask `hook` about each new type. Its rule wins over those for mappings and dataclasses."""
     _HOOKS.append(hook)
-
-
-@constant_when_compiled
-def container_of(kind: type) -> Container | None:
-    """Return the rule for a type, or `None` if its values are leaves."""
-    try:
-        return _KNOWN[kind]
-    except KeyError:
-        return _KNOWN.setdefault(kind, _classify(kind))
 
 
 def _classify(kind: type) -> Container | None:
@@ -236,3 +217,7 @@ def _classify(kind: type) -> Container | None:
     if dataclasses.is_dataclass(kind):
         return _Dataclass(kind)
     return None
+
+
+container_of = memoized(_classify, _KNOWN)
+"""Returns the rule for a type, or `None` if its values are leaves."""

@@ -54,6 +54,10 @@ class Structure:
         """Return the structure of the gradient: modules become dicts, and `Grads` their trees."""
         return Structure(_mirror(self.node), self.size)
 
+    def without_modules(self) -> "Structure":
+        """Return the structure with a dict for each module, but every `Grads` still a `Grads`."""
+        return Structure(_mirror(self.node, keep_wrappers=True), self.size)
+
     def children(self) -> "list[tuple[Hashable, Structure]]":
         """Return the key and structure of each child of the outermost container."""
         if self.node is None:
@@ -121,6 +125,18 @@ def flatten_like(structure: Structure, tree: Tree, caller: str) -> list[Any]:
     return leaves
 
 
+def spread_prefix(prefix: Tree, structure: Structure, caller: str) -> list[Any]:
+    """Return a value for each leaf of `structure`, from a tree that may stop short of them.
+
+    >>> spread_prefix({"a": 0, "b": None}, flatten({"a": [1, 2], "b": 3})[1], "vmap")
+    [0, 0, None]
+    """
+    values, outline = flatten(prefix)
+    counts: list[int] = []
+    _compare(_mirror(structure.node), _mirror(outline.node), "", caller, counts)
+    return [value for value, count in zip(values, counts, strict=True) for _ in range(count)]
+
+
 class _TooDeepError(Exception):
     """Gathers the containers on the way out, so that the usual case keeps no path."""
 
@@ -184,15 +200,15 @@ def _count(node: _Node) -> int:
     return 1 if node is None else sum(_count(child) for child in node[2])
 
 
-def _mirror(node: _Node) -> _Node:
+def _mirror(node: _Node, keep_wrappers: bool = False) -> _Node:
     if node is None:
         return None
     container, layout, children = node
     mirrored = container.mirror(layout)
     if mirrored is None:
-        return _mirror(children[0])
+        return node if keep_wrappers else _mirror(children[0])
     if any(children):
-        children = tuple([_mirror(child) for child in children])
+        children = tuple([_mirror(child, keep_wrappers) for child in children])
     return mirrored[0], mirrored[1], children
 
 
@@ -219,7 +235,13 @@ def _describe(node: _Node) -> str:
     return "a leaf" if node is None else f"a {node[0].kind.__name__} of {len(node[2])}"
 
 
-def _compare(expected: _Node, found: _Node, path: str, caller: str) -> None:
+def _compare(
+    expected: _Node, found: _Node, path: str, caller: str, counts: list[int] | None = None
+) -> None:
+    """With `counts`, a leaf of `found` may stand for a subtree, whose size is noted there."""
+    if found is None and counts is not None:
+        counts.append(_count(expected))
+        return
     if expected is None and found is None:
         return
     if expected is None or found is None or expected[0] is not found[0]:
@@ -237,7 +259,7 @@ def _compare(expected: _Node, found: _Node, path: str, caller: str) -> None:
     if not container.agree(expected[1], found[1]):
         raise _mismatch(caller, path, f"the static fields of {container.kind.__name__} differ")
     for key, child, found_child in zip(keys, expected[2], found[2], strict=True):
-        _compare(child, found_child, path + _step(container, key), caller)
+        _compare(child, found_child, path + _step(container, key), caller, counts)
 
 
 def _mismatch(caller: str, path: str, problem: str) -> StructureError:

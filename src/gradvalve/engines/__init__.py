@@ -10,32 +10,15 @@ from typing import Any
 import numpy as np
 
 from gradvalve import containers
-from gradvalve.containers import Container, constant_when_compiled
+from gradvalve.containers import Container
 from gradvalve.engines.protocol import Engine
 from gradvalve.errors import EngineError
+from gradvalve.memo import constant_when_compiled, memoized
 from gradvalve.sparse import RowSparse
 from gradvalve.tree import Structure
 
 _ENGINES: dict[str, Engine] = {}
 _OWNERS: dict[type, Engine | None] = dict.fromkeys((float, int, bool, str, type(None)))
-
-
-@constant_when_compiled
-def engine_named(name: str) -> Engine:
-    """Return the engine `"numpy"`, `"torch"` or `"jax"`."""
-    if name not in _ENGINES:
-        _ENGINES[name] = _load(name)
-    return _ENGINES[name]
-
-
-@constant_when_compiled
-def engine_of_type(kind: type) -> Engine | None:
-    """Return the engine whose arrays have this type, or `None` if it is no array."""
-    try:
-        return _OWNERS[kind]
-    except KeyError:
-        name = _owner_name(kind)
-        return _OWNERS.setdefault(kind, None if name is None else engine_named(name))
 
 
 def engine_of_leaf(leaf: Any) -> Engine | None:
@@ -69,7 +52,8 @@ def find_engine(
 
 def engine_of(leaves: Iterable[Any], caller: str, structure: Structure | None = None) -> Engine:
     """Like `find_engine`, but leaves with no array among them get the built-in engine."""
-    return find_engine(leaves, caller, structure) or engine_named("numpy")
+    engine = find_engine(leaves, caller, structure)
+    return engine_named("numpy") if engine is None else engine
 
 
 @constant_when_compiled
@@ -122,6 +106,11 @@ def _owner_name(kind: type) -> str | None:
     return None
 
 
+def _owner(kind: type) -> Engine | None:
+    name = _owner_name(kind)
+    return None if name is None else engine_named(name)
+
+
 def _framework_container(kind: type) -> Container | None:
     if _owner_name(kind) is not None:
         return None
@@ -129,6 +118,12 @@ def _framework_container(kind: type) -> Container | None:
         return engine_named("torch").container(kind)
     return engine_named("jax").container(kind) if _is_imported("jax") else None
 
+
+engine_named = memoized(_load, _ENGINES)
+"""Returns the engine `"numpy"`, `"torch"` or `"jax"`."""
+
+engine_of_type = memoized(_owner, _OWNERS)
+"""Returns the engine whose arrays have a type, or `None` if it is no array."""
 
 containers.add_hook(_framework_container)
 RowSparse._find_engine = engine_of

@@ -67,6 +67,11 @@ class Engine(ABC):
     namespace: Any
     """The Array API namespace, obeying the table of kinks. Takes traced arrays and parameters."""
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether Python floats among this engine's arrays are parameters, not constants."""
+        return self.name == "numpy"
+
     # Leaves
 
     def container(self, kind: type) -> Container | None:
@@ -305,7 +310,7 @@ class Engine(ABC):
 
     def as_rows(self, gradient: Array) -> RowSparse | None:
         """Return a gradient that is sparse by rows as a `RowSparse`; `None` for any other."""
-        return gradient if isinstance(gradient, RowSparse) else None
+        return gradient if isinstance(gradient, RowSparse) and not gradient.batch_shape else None
 
     def from_rows(self, rows: RowSparse) -> Array:
         """Return `rows` in the form in which this engine hands out such gradients."""
@@ -326,13 +331,18 @@ class Engine(ABC):
     def add(self, first: Array, second: Array) -> Array:
         """Return the sum of two gradients of one shape: sparse if both are, otherwise dense."""
         if isinstance(first, RowSparse) and isinstance(second, RowSparse):
-            indices = self.namespace.concat([first.indices, second.indices])
-            values = self.namespace.concat([first.values, second.values])
+            if first.batch_shape != second.batch_shape:
+                return self.add(first.to_dense(), second)
+            axis = len(first.batch_shape)
+            indices = self.namespace.concat([first.indices, second.indices], axis=axis)
+            values = self.namespace.concat([first.values, second.values], axis=axis)
             return RowSparse.unchecked(indices, values, first.shape)
         if isinstance(first, RowSparse):
             first, second = second, first
         if not isinstance(second, RowSparse):
             return first + second
+        if second.batch_shape:
+            return self.to_dense(first) + second.to_dense()
         dense, values = self.to_dense(first), second.values
         if dense.dtype != values.dtype:
             dtype = self.namespace.result_type(dense.dtype, values.dtype)

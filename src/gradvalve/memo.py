@@ -1,0 +1,47 @@
+"""Remembering what is known about a type, in a way that `torch.compile` can trace.
+
+Traced as it stands, a cache would be guarded on its contents, and compiled code would be thrown
+away whenever it grew. So the compiler is handed another route to the same answers: it works one
+out for real while tracing, and then reads it from an attribute that never changes.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Key = TypeVar("_Key")
+_Answer = TypeVar("_Answer")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _Shelf:
+    """Holds each answer that compiled code has asked for, under a name of its own."""
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """Have `torch.compile` call `function` in place of tracing it. It must return a literal."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def memoized(
+    compute: Callable[[_Key], _Answer], known: dict[_Key, _Answer]
+) -> Callable[[_Key], _Answer]:
+    """Return `compute`, with its answers kept in `known`."""
+
+    def look_up(key: _Key) -> _Answer:
+        if key not in known:
+            return known.setdefault(key, compute(key))
+        return known[key]
+
+    @constant_when_compiled
+    def shelve(key: _Key) -> str:
+        answer = look_up(key)
+        name = f"answer_{id(answer)}"
+        setattr(_Shelf, name, answer)
+        return name
+
+    def look_up_when_compiled(key: _Key) -> Any:
+        return getattr(_Shelf, shelve(key))
+
+    look_up._torchdynamo_inline = look_up_when_compiled  # type: ignore[attr-defined]
+    return look_up
