@@ -49,8 +49,8 @@ class Elementwise(Op):
     """An op applied to each element of its broadcast operands.
 
     A partial is 1, -1, None (zero), or a function whose parameters name what it needs, out of the
-    operands `x`, `y`, `z` and the result `out`. Only those are kept for the sweep. A boolean partial
-    counts as 0 or 1. With no partials at all, the op is constant by pieces.
+    operands `x`, `y`, `z` and the result `out`. Only those are kept for the sweep. A boolean
+    partial counts as 0 or 1. With no partials at all, the op is constant by pieces.
     """
 
     def __init__(

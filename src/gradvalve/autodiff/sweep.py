@@ -78,8 +78,12 @@ class _Sweep:
         else:
             self.totals[record] = _added_rows(total, gradient, record)
 
-    def _added_in_place(self, record: Record, parent: Record, head: Array, kept: Any) -> bool:
+    def _added_in_place(
+        self, record: Record, parent: Record | None, head: Array, kept: Any
+    ) -> bool:
         """Add the gradient of a slice or a gather straight into its parent's total, if plain."""
+        if parent is None or record.op.transpose_into is None:
+            return False
         total = self.totals.get(parent)
         if type(total) is Rows or any(isinstance(x, Tensor) for x in (head, total, *kept)):
             return False
@@ -109,9 +113,8 @@ class _Sweep:
                 self.add(parents[0], passed)
                 return
             head = _added_rows(None, head, record)
-        elif type(op) is Linear and op.transpose_into and parents[0] is not None:
-            if self._added_in_place(record, parents[0], head, kept):
-                return
+        elif type(op) is Linear and self._added_in_place(record, parents[0], head, kept):
+            return
         for parent, gradient in zip(parents, op.pull(head, kept, parents, record.params)):  # noqa: B905
             if parent is not None and gradient is not None:
                 self.add(parent, gradient)

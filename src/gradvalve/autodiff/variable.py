@@ -1,7 +1,7 @@
 """`Variable`: a mutable parameter, and the engine's only mutable state.
 
-Only a Variable consults context. Reading one passes it through the open traces, oldest first, so that
-a collector can record it and a compiler can make it an input.
+Only a Variable consults context. Reading one passes it through the open traces, oldest first, so
+that a collector can record it and a compiler can make it an input.
 """
 
 from __future__ import annotations
