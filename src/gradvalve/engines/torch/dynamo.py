@@ -7,7 +7,7 @@ tree and closure that they meet. Those frames are marked as not worth compiling 
 
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -16,11 +16,10 @@ from torch._dynamo.eval_frame import skip_code
 _SKIPPED_MODULES: set[str] = set()
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def call_uncompiled(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`, and compile neither it nor anything that it calls."""
     return function(*args)
-
-
-call_uncompiled: Callable[..., Any] = torch.compiler.disable(_call)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -44,7 +43,7 @@ def _skip_members(owner: Any, module_name: str) -> None:
             continue
         if isinstance(member, type):
             _skip_members(member, module_name)
-        elif hasattr(member, "__code__") and not hasattr(member, "_torchdynamo_disable"):
+        elif isinstance(member, FunctionType) and not hasattr(member, "_torchdynamo_disable"):
             _skip(getattr(member, "__wrapped__", member).__code__)
 
 

@@ -108,7 +108,8 @@ class TorchEngine(Engine):
         return memory.is_plain(holder[index]) and memory.owns_memory(holder[index])
 
     def copy(self, array: Tensor) -> Tensor:
-        return array.clone()
+        with torch.enable_grad():
+            return array.clone()
 
     def set_grad(self, parameter: Tensor, gradient: Tensor | None) -> None:
         if gradient is None:
@@ -197,14 +198,23 @@ class TorchEngine(Engine):
         return sparse.from_rows(rows)
 
     def stored_values(self, gradient: Array) -> tuple[Array, Callable[[Array], Array]]:
-        return sparse.stored_values(_as_tensor(gradient))
+        if isinstance(gradient, Tensor):
+            return sparse.stored_values(gradient)
+        return super().stored_values(gradient)
+
+    def values_at(self, pattern: Array, other: Array) -> Array:
+        return sparse.entries_at(_as_tensor(other), pattern)
 
     def to_dense(self, gradient: Array) -> Array:
         return gradient.to_dense() if self.is_sparse(gradient) else gradient
 
     def add(self, first: Array, second: Array) -> Array:
+        if not (sparse.is_sparse(first) or sparse.is_sparse(second)):
+            return super().add(first, second)
         return sparse.add(_as_tensor(first), _as_tensor(second))
 
 
 def _as_tensor(gradient: Array) -> Array:
-    return sparse.from_rows(gradient) if isinstance(gradient, RowSparse) else gradient
+    if not isinstance(gradient, RowSparse):
+        return gradient
+    return gradient.to_dense() if gradient.batch_shape else sparse.from_rows(gradient)

@@ -32,7 +32,7 @@ def owns_memory(tensor: Tensor) -> bool:
     return not has_overlap and _owners(tensor) == _owners_of_new_tensor()
 
 
-def _owners(tensor: Tensor) -> tuple[int, int]:
+def _owners(tensor: Any) -> tuple[int, int]:
     return tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 

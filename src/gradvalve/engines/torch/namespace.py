@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 import array_api_compat.torch as standard
+import array_api_compat.torch.linalg as standard_linalg
 import torch
 from torch import Tensor
 
@@ -71,7 +72,7 @@ def std(
 
 def vector_norm(x: Tensor, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     """Return a norm of vectors, with every derivative 0 at the origin."""
-    norm = functools.partial(standard.linalg.vector_norm, axis=axis, keepdims=keepdims, ord=ord)
+    norm = functools.partial(standard_linalg.vector_norm, axis=axis, keepdims=keepdims, ord=ord)
     return _flat_at_origin(norm, x, axis, keepdims)
 
 
@@ -107,6 +108,6 @@ NAMESPACE = _extended(
     sign=sign,
     std=std,
     linalg=_extended(
-        standard.linalg, f"{__name__}.linalg", matrix_norm=matrix_norm, vector_norm=vector_norm
+        standard_linalg, f"{__name__}.linalg", matrix_norm=matrix_norm, vector_norm=vector_norm
     ),
 )

@@ -51,9 +51,18 @@ def stored_values(tensor: Tensor) -> tuple[Tensor, Callable[[Any], Tensor]]:
     return coordinates.values(), rebuild
 
 
-def entries_at(dense: Tensor, pattern: Tensor) -> Tensor:
-    """Return the entries of `dense` that line up with the `stored_values` of `pattern`."""
-    return dense[tuple(_coordinates(pattern.detach()).indices())]
+def entries_at(tensor: Tensor, pattern: Tensor) -> Tensor:
+    """Return the entries of any `tensor` that line up with the `stored_values` of `pattern`."""
+    mask = _coordinates(pattern.detach())
+    if not is_sparse(tensor):
+        return tensor[tuple(mask.indices())]
+    tensor, wanted = _entry_by_entry(tensor), _entry_by_entry(mask)
+    stored, sought = _flat_positions(tensor), _flat_positions(wanted)
+    # One more entry, a zero, answers for every position that is not stored.
+    values = torch.cat([tensor.values(), tensor.values().new_zeros(1)])
+    places = torch.searchsorted(stored, sought)
+    is_stored = torch.cat([stored, stored.new_full((1,), -1)])[places] == sought
+    return values[torch.where(is_stored, places, -1)].reshape(mask.values().shape)
 
 
 def on_pattern(gradient: Tensor, pattern: Tensor) -> Tensor:
@@ -74,7 +83,7 @@ def add(first: Tensor, second: Tensor) -> Tensor:
     first, second = first.to(dtype), second.to(dtype)
     if not is_sparse(first):
         # PyTorch adds a sparse tensor only from the right, and not in every layout.
-        return first + (second if second.is_sparse else second.to_sparse_coo())
+        return first + (second if second.is_sparse else _coordinates(second))
     if first.sparse_dim() != second.sparse_dim():
         return _entry_by_entry(first) + _entry_by_entry(second)
     if first.is_sparse and second.is_sparse:
@@ -83,7 +92,7 @@ def add(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _coordinates(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.is_sparse else tensor.to_sparse_coo()).coalesce()
+    return (tensor if tensor.is_sparse else tensor.to_sparse(layout=torch.sparse_coo)).coalesce()
 
 
 def _layout_of(tensor: Tensor) -> Callable[[Tensor], Tensor]:
@@ -102,4 +111,13 @@ def _entry_by_entry(tensor: Tensor) -> Tensor:
     values = tensor.values()
     positions = torch.ones_like(values, dtype=torch.bool).nonzero().T
     indices = torch.cat([tensor.indices()[:, positions[0]], positions[1:]])
-    return torch.sparse_coo_tensor(indices, values.flatten(), tensor.shape, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        indices, values.flatten(), tensor.shape, check_invariants=False, is_coalesced=True
+    )
+
+
+def _flat_positions(tensor: Tensor) -> Tensor:
+    positions = tensor.indices().new_zeros(tensor._nnz())
+    for indices, length in zip(tensor.indices(), tensor.shape, strict=True):
+        positions = positions * length + indices
+    return positions

@@ -23,7 +23,7 @@ def scale_gradient(x: Tensor, scale: Any, name: str) -> Tensor:
         scale = scale.to(x.device)
     if _is_reverse_only(x, scale):
         # Unlike `where`, a hook lets sparse tensors and sparse gradients through.
-        return rules.hook_gradient([x], lambda heads: [_scaled(heads[0], scale)], name)[0]
+        return _only(rules.hook_gradient([x], lambda heads: [_scaled(heads[0], scale)], name))
     if is_number:
         return _overwritten(torch.where(_flag(False, x), x, x.detach()), x)
     carrier = torch.where(scale == 0, x.detach(), x) * scale
@@ -34,9 +34,8 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     """Return a copy of `value` with the derivatives of `surrogate`."""
     if sparse.is_sparse(value) or sparse.is_sparse(surrogate):
         constant = [value.detach()]
-        return rules.custom_gradient(
-            lambda _: constant, [surrogate], _pass_heads, None, "straight_through"
-        )[0]
+        name = "straight_through"
+        return _only(rules.custom_gradient(lambda _: constant, [surrogate], _heads, None, name))
     if traces.in_func():
         # The carrier must be batched wherever `value` is.
         return _overwritten(torch.where(_flag(True, value), surrogate, value.detach()), value)
@@ -78,8 +77,13 @@ def _scaled(head: Tensor | None, scale: Any) -> Tensor | None:
             scale = sparse.entries_at(scale.expand(head.shape), head)
         return rebuild(_scaled(values, scale))
     is_closed = scale == 0 if isinstance(scale, Tensor) else _flag(scale == 0, head)
-    return (torch.where(is_closed, 0, head) * scale).to(head.dtype)
+    scaled: Tensor = torch.where(is_closed, 0, head) * scale
+    return scaled.to(head.dtype)
 
 
-def _pass_heads(heads: Arrays, outputs: Arrays, arrays: Arrays) -> Arrays:
+def _only(tensors: list[Tensor]) -> Tensor:
+    return tensors[0]
+
+
+def _heads(heads: Arrays, outputs: Arrays, arrays: Arrays) -> Arrays:
     return heads
