@@ -1,0 +1,164 @@
+"""The workloads as plain NumPy code on gradvalve's built-in engine, eager or compiled."""
+
+from functools import partial
+from itertools import cycle
+
+import numpy as np
+
+import gradvalve as gv
+from benchmarks import problems
+from benchmarks.contenders import Step, leaves
+
+
+def perceptron(layers, x, activation=gv.nn.relu):
+    for weight, bias in layers[:-1]:
+        x = activation(x @ weight + bias)
+    weight, bias = layers[-1]
+    return x @ weight + bias
+
+
+def prepared(function, compiled):
+    return gv.jit(function) if compiled else function
+
+
+def gradient_step(loss, problem, compiled):
+    return Step(partial(prepared(gv.value_and_grad(loss), compiled), problem.params, *problem.data))
+
+
+def muzero_loss(params, observations, moves, policies, values, rewards):
+    """Written for any engine, as the comparison of engines uses it too."""
+    xp = gv.namespace(observations)
+
+    def head_loss(name, state, target):
+        return gv.nn.cross_entropy(perceptron(params[name], state), target)
+
+    state = xp.tanh(perceptron(params["representation"], observations))
+    total = head_loss("policy", state, policies[0]) + head_loss("value", state, values[0])
+    for k in range(len(moves)):
+        state = xp.tanh(perceptron(params["dynamics"], xp.concat([state, moves[k]], axis=1)))
+        recurrent = (
+            head_loss("policy", state, policies[k + 1])
+            + head_loss("value", state, values[k + 1])
+            + head_loss("reward", state, rewards[k])
+        )
+        total = total + gv.scale_gradient(recurrent, 1 / len(moves))
+        state = gv.scale_gradient(state, problems.STATE_SCALE)
+    return total
+
+
+def muzero(problem, compiled):
+    return gradient_step(muzero_loss, problem, compiled)
+
+
+def dann(problem, compiled):
+    def loss(params, images, labels, domains):
+        features = gv.nn.relu(perceptron(params["features"], images))
+        label_logits = perceptron(params["labels"], features[: len(labels)])
+        opposed = gv.reverse_gradient(features, problems.REVERSAL)
+        domain_loss = gv.nn.cross_entropy(perceptron(params["domain"], opposed), domains)
+        return gv.nn.cross_entropy(label_logits, labels) + domain_loss
+
+    return gradient_step(loss, problem, compiled)
+
+
+def conv(problem, compiled):
+    def loss(params, images, labels, signs):
+        first, second = params["features"]
+        x = gv.nn.relu(gv.nn.max_pool2d(gv.nn.conv2d(images, *first), 2))
+        x = gv.nn.max_pool2d(gv.nn.conv2d(x, *second), 2).reshape(len(images), -1)
+        features = gv.nn.relu(gv.nn.layer_norm(x, x.shape[-1:]))
+        label_logits = perceptron(params["labels"], features[: len(labels)])
+        opposed = gv.reverse_gradient(features, problems.REVERSAL)
+        domain_loss = np.mean(gv.nn.softplus(signs * perceptron(params["domain"], opposed)))
+        return gv.nn.cross_entropy(label_logits, labels) + domain_loss
+
+    return gradient_step(loss, problem, compiled)
+
+
+def pinn(problem, compiled):
+    def loss(params, x, target):
+        network = partial(perceptron, params, activation=np.tanh)
+        return np.mean((gv.derivative(network, problem.settings["order"])(x) - target) ** 2)
+
+    return gradient_step(loss, problem, compiled)
+
+
+def classifier_loss(params, x, labels):
+    return gv.nn.cross_entropy(perceptron(params, x), labels)
+
+
+def wide(problem, compiled):
+    return gradient_step(classifier_loss, problem, compiled)
+
+
+def micro_batches(problem, compiled, by_hand=False):
+    size, params, (x, labels) = problem.settings["micro_batch"], problem.params, problem.data
+    if not by_hand:
+        accumulated = gv.accumulate(prepared(classifier_loss, compiled), size)
+        return Step(partial(accumulated, params, x, labels))
+
+    def share_of_loss(params, rows, row_labels):
+        return classifier_loss(params, rows, row_labels) * (len(rows) / len(x))
+
+    gradient = prepared(gv.value_and_grad(share_of_loss), compiled)
+
+    def loop():
+        total, sums = 0, [np.zeros_like(leaf) for leaf in leaves(params)]
+        for start in range(0, len(x), size):
+            value, grads = gradient(params, x[start : start + size], labels[start : start + size])
+            total += value
+            for running, leaf in zip(sums, leaves(grads.tree), strict=True):
+                running += leaf
+        return total, sums
+
+    return Step(loop)
+
+
+def chain(problem, compiled):
+    def loss(p, x):
+        for _ in range(problems.CHAIN_LENGTH):
+            x = np.sin(x * p) + x * 0.5
+        return np.sum(x)
+
+    return gradient_step(loss, problem, compiled)
+
+
+def third(problem, compiled):
+    derivative = gv.derivative(lambda x: np.tanh(1 / x) * np.abs(x), order=3)
+    return Step(partial(prepared(derivative, compiled), problem.params))
+
+
+def composite(problem, compiled):
+    def function(x):
+        return np.exp(np.sin(x)) * np.tanh(x) / np.sqrt(1 + x * x)
+
+    derivative = gv.derivative(function, problem.settings["order"])
+    return Step(partial(prepared(derivative, compiled), problem.params))
+
+
+def update(problem, compiled):
+    params = gv.variables(problem.params)
+    optimizer = gv.optim.Adam(params, **problems.UPDATE_ADAM)
+
+    def step(grads):
+        optimizer.step(grads.clip_by_norm(problems.MAX_NORM))
+
+    call = partial(prepared(step, compiled), gv.Grads(problem.data[0]))
+    return Step(call, lambda _: [variable.numpy() for variable in params])
+
+
+def embedding(problem, compiled):
+    table, batches, settings = gv.Variable(problem.params), cycle(problem.data[0]), problem.settings
+    optimizer = gv.optim.Adam([table], lr=problems.EMBEDDING_RATE, lazy=True)
+
+    def step(ids):
+        with gv.GradientCollector([table]) as collector:
+            value = collector.backward(np.sum(gv.nn.embedding(ids, table, sparse=True) ** 2))
+        optimizer.step(collector.grads)
+        return value
+
+    step = prepared(step, compiled)
+    return Step(
+        lambda: step(next(batches)),
+        lambda value: (value, table[settings["watched"]] - settings["before"]),
+    )

@@ -1,0 +1,211 @@
+"""The workloads under `jax.jit`, with their data already on the device and state donated.
+
+Inner derivatives are nested `jvp`s, or with `taylor` come from `jet`.
+"""
+
+from functools import partial
+from itertools import cycle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from benchmarks import problems
+from benchmarks.contenders import Step
+
+
+def perceptron(layers, x, activation=jax.nn.relu):
+    for weight, bias in layers[:-1]:
+        x = activation(x @ weight + bias)
+    weight, bias = layers[-1]
+    return x @ weight + bias
+
+
+def cross_entropy(logits, target):
+    return -jnp.mean(jnp.sum(target * jax.nn.log_softmax(logits), axis=-1))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def scale_gradient(x, scale):
+    return x
+
+
+scale_gradient.defjvp(lambda scale, primals, tangents: (primals[0], tangents[0] * scale))
+
+
+def waiting_step(function, *arguments):
+    """A step that calls `function` on `arguments`, and waits for it."""
+    arguments = jax.device_put(arguments)
+    # All outputs of one computation are ready together, so one wait serves for them all.
+    return Step(lambda: ready(function(*arguments)))
+
+
+def ready(output):
+    (output[0] if isinstance(output, tuple) else output).block_until_ready()
+    return output
+
+
+def gradient_step(loss, problem):
+    return waiting_step(jax.jit(jax.value_and_grad(loss)), problem.params, *problem.data)
+
+
+def derivative(function, x, order, taylor):
+    """The derivative of a function that treats each element, or each row, alone."""
+    if taylor:
+        from jax.experimental.jet import jet
+
+        series = [jnp.ones_like(x)] + [jnp.zeros_like(x)] * (order - 1)
+        return jet(function, (x,), (series,))[1][-1]
+    for _ in range(order):
+        function = partial(tangent, function)
+    return function(x)
+
+
+def tangent(function, x):
+    return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+
+
+def muzero_loss(params, observations, moves, policies, values, rewards, scale=scale_gradient):
+    def head_loss(name, state, target):
+        return cross_entropy(perceptron(params[name], state), target)
+
+    state = jnp.tanh(perceptron(params["representation"], observations))
+    total = head_loss("policy", state, policies[0]) + head_loss("value", state, values[0])
+    for k in range(len(moves)):
+        state = jnp.tanh(perceptron(params["dynamics"], jnp.concat([state, moves[k]], axis=1)))
+        recurrent = (
+            head_loss("policy", state, policies[k + 1])
+            + head_loss("value", state, values[k + 1])
+            + head_loss("reward", state, rewards[k])
+        )
+        total = total + scale(recurrent, 1 / len(moves))
+        state = scale(state, problems.STATE_SCALE)
+    return total
+
+
+def muzero(problem):
+    return gradient_step(muzero_loss, problem)
+
+
+def dann(problem):
+    def loss(params, images, labels, domains):
+        features = jax.nn.relu(perceptron(params["features"], images))
+        label_logits = perceptron(params["labels"], features[: len(labels)])
+        domain_logits = perceptron(params["domain"], scale_gradient(features, -problems.REVERSAL))
+        return cross_entropy(label_logits, labels) + cross_entropy(domain_logits, domains)
+
+    return gradient_step(loss, problem)
+
+
+def conv(problem):
+    """With the channels last, and pooling as a reshape, both of which XLA runs faster on a CPU."""
+
+    def convolve_and_pool(x, weight, bias):
+        layouts = ("NHWC", "OIHW", "NHWC")
+        x = lax.conv_general_dilated(x, weight, (1, 1), "VALID", dimension_numbers=layouts)
+        batch, rows, columns, channels = x.shape
+        return x.reshape(batch, rows // 2, 2, columns // 2, 2, channels).max(axis=(2, 4)) + bias
+
+    def loss(params, images, labels, signs):
+        first, second = params["features"]
+        x = convolve_and_pool(jax.nn.relu(convolve_and_pool(images, *first)), *second)
+        x = jnp.moveaxis(x, -1, 1).reshape(len(images), -1)
+        features = jax.nn.relu(jax.nn.standardize(x, epsilon=1e-5))
+        label_logits = perceptron(params["labels"], features[: len(labels)])
+        domain_logits = perceptron(params["domain"], scale_gradient(features, -problems.REVERSAL))
+        domain_loss = jnp.mean(jax.nn.softplus(signs * domain_logits))
+        return cross_entropy(label_logits, labels) + domain_loss
+
+    images, *targets = problem.data
+    return gradient_step(loss, problem._replace(data=(np.moveaxis(images, 1, -1), *targets)))
+
+
+def pinn(problem, taylor=False):
+    def loss(params, x, target):
+        network = partial(perceptron, params, activation=jnp.tanh)
+        return jnp.mean((derivative(network, x, problem.settings["order"], taylor) - target) ** 2)
+
+    return gradient_step(loss, problem)
+
+
+def wide(problem):
+    def loss(params, x, labels):
+        return cross_entropy(perceptron(params, x), labels)
+
+    return gradient_step(loss, problem)
+
+
+def chain(problem):
+    def loss(p, x):
+        def link(x, _):
+            return jnp.sin(x * p) + x * 0.5, None
+
+        return jnp.sum(lax.scan(link, x, length=problems.CHAIN_LENGTH)[0])
+
+    return gradient_step(loss, problem)
+
+
+def third(problem, taylor=False):
+    def function(x):
+        return jnp.tanh(1 / x) * jnp.abs(x)
+
+    return waiting_step(jax.jit(lambda x: derivative(function, x, 3, taylor)), problem.params)
+
+
+def composite(problem, taylor=False):
+    jax.config.update("jax_enable_x64", True)
+    order = problem.settings["order"]
+
+    def function(x):
+        return jnp.exp(jnp.sin(x)) * jnp.tanh(x) / jnp.sqrt(1 + x * x)
+
+    return waiting_step(jax.jit(lambda x: derivative(function, x, order, taylor)), problem.params)
+
+
+def update(problem):
+    import optax
+
+    adam = optax.adam(problems.UPDATE_ADAM["lr"], eps=problems.UPDATE_ADAM["eps"])
+    optimizer = optax.chain(optax.clip_by_global_norm(problems.MAX_NORM), adam)
+    params, grads = jax.tree.map(jnp.array, (problem.params, problem.data[0]))
+    state = optimizer.init(params)
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, grads):
+        changes, state = optimizer.update(grads, state)
+        return optax.apply_updates(params, changes), state
+
+    def call():
+        nonlocal params, state
+        params, state = step(params, state, grads)
+        params[-1].block_until_ready()
+
+    return Step(call, lambda _: [np.array(param) for param in params])
+
+
+def embedding(problem):
+    """JAX has no sparse gradients, so this differentiates the rows and writes out lazy Adam."""
+    table, settings = jnp.array(problem.params), problem.settings
+    state = (table, jnp.zeros_like(table), jnp.zeros_like(table), jnp.zeros((), jnp.float32))
+    batches = cycle([jnp.array(ids) for ids in problem.data[0]])
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(state, ids):
+        table, first, second, count = state
+        # The padding lies past the table's end, where writes are dropped.
+        rows, places = jnp.unique(ids, return_inverse=True, size=len(ids), fill_value=len(table))
+        value, grad = jax.value_and_grad(lambda some: jnp.sum(some[places] ** 2))(table[rows])
+        count += 1
+        first = first.at[rows].set(0.9 * first[rows] + 0.1 * grad)
+        second = second.at[rows].set(0.999 * second[rows] + 0.001 * grad**2)
+        spread = jnp.sqrt(second[rows] / (1 - 0.999**count)) + 1e-8
+        change = -problems.EMBEDDING_RATE * first[rows] / (1 - 0.9**count) / spread
+        return value, (table.at[rows].add(change), first, second, count)
+
+    def call():
+        nonlocal state
+        value, state = ready(step(state, next(batches)))
+        return value
+
+    return Step(call, lambda value: (value, state[0][settings["watched"]] - settings["before"]))

@@ -1,0 +1,206 @@
+"""The workloads in PyTorch, eager or under `torch.compile`.
+
+Layers are `addmm` on bare tensors, which spares the cost of modules. Inner derivatives come from
+`autograd.grad` when eager; the compiler has no double backward, so there they come from `func.jvp`.
+"""
+
+from functools import partial
+from itertools import cycle
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from benchmarks import problems
+from benchmarks.contenders import Step, leaves
+
+
+def tensors(tree, trainable=False):
+    if isinstance(tree, np.ndarray):
+        tensor = torch.from_numpy(tree)
+        if tensor.ndim == 4:
+            # oneDNN convolves and pools faster with the channels last.
+            tensor = tensor.contiguous(memory_format=torch.channels_last)
+        return tensor.requires_grad_(trainable)
+    if isinstance(tree, dict):
+        return {key: tensors(child, trainable) for key, child in tree.items()}
+    return [tensors(child, trainable) for child in tree]
+
+
+def perceptron(layers, x, activation=torch.relu):
+    for weight, bias in layers[:-1]:
+        x = activation(torch.addmm(bias, x, weight))
+    weight, bias = layers[-1]
+    return torch.addmm(bias, x, weight)
+
+
+def scale_gradient(x, scale):
+    return torch.lerp(x.detach(), x, scale)
+
+
+def prepared(function, compiled):
+    return torch.compile(function, fullgraph=True, dynamic=False) if compiled else function
+
+
+def gradient_step(loss, problem, compiled):
+    params, data = tensors(problem.params, trainable=True), tensors(problem.data)
+    inputs, loss = list(leaves(params)), prepared(loss, compiled)
+
+    def call():
+        value = loss(params, *data)
+        return value, torch.autograd.grad(value, inputs, materialize_grads=True)
+
+    return Step(call)
+
+
+def derivative(function, x, order, compiled):
+    """The derivative of a function that treats each element, or each row, alone."""
+    if compiled:
+        for _ in range(order):
+            function = partial(tangent, function)
+        return function(x)
+    wants_graph, x = torch.is_grad_enabled(), x.detach().requires_grad_()
+    with torch.enable_grad():
+        y = function(x)
+        for left in reversed(range(order)):
+            (y,) = torch.autograd.grad(y.sum(), x, create_graph=wants_graph or left > 0)
+    return y
+
+
+def tangent(function, x):
+    return torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]
+
+
+def muzero_loss(params, observations, moves, policies, values, rewards, scale=scale_gradient):
+    def head_loss(name, state, target):
+        return functional.cross_entropy(perceptron(params[name], state), target)
+
+    state = torch.tanh(perceptron(params["representation"], observations))
+    total = head_loss("policy", state, policies[0]) + head_loss("value", state, values[0])
+    for k in range(len(moves)):
+        state = torch.tanh(perceptron(params["dynamics"], torch.cat([state, moves[k]], dim=1)))
+        recurrent = (
+            head_loss("policy", state, policies[k + 1])
+            + head_loss("value", state, values[k + 1])
+            + head_loss("reward", state, rewards[k])
+        )
+        total = total + scale(recurrent, 1 / len(moves))
+        state = scale(state, problems.STATE_SCALE)
+    return total
+
+
+def muzero(problem, compiled):
+    return gradient_step(muzero_loss, problem, compiled)
+
+
+def dann(problem, compiled):
+    def loss(params, images, labels, domains):
+        features = torch.relu(perceptron(params["features"], images))
+        label_logits = perceptron(params["labels"], features[: len(labels)])
+        opposed = scale_gradient(features, -problems.REVERSAL)
+        domain_loss = functional.cross_entropy(perceptron(params["domain"], opposed), domains)
+        return functional.cross_entropy(label_logits, labels) + domain_loss
+
+    return gradient_step(loss, problem, compiled)
+
+
+def conv(problem, compiled):
+    def loss(params, images, labels, signs):
+        first, second = params["features"]
+        x = torch.relu(functional.max_pool2d(functional.conv2d(images, *first), 2))
+        x = functional.max_pool2d(functional.conv2d(x, *second), 2).flatten(1)
+        features = torch.relu(functional.layer_norm(x, x.shape[-1:]))
+        label_logits = perceptron(params["labels"], features[: len(labels)])
+        opposed = scale_gradient(features, -problems.REVERSAL)
+        domain_loss = functional.softplus(signs * perceptron(params["domain"], opposed)).mean()
+        return functional.cross_entropy(label_logits, labels) + domain_loss
+
+    return gradient_step(loss, problem, compiled)
+
+
+def pinn(problem, compiled):
+    order = problem.settings["order"]
+
+    def loss(params, x, target):
+        def network(x):
+            return perceptron(params, x, torch.tanh)
+
+        return functional.mse_loss(derivative(network, x, order, compiled), target)
+
+    return gradient_step(loss, problem, compiled)
+
+
+def classifier_loss(params, x, labels):
+    return functional.cross_entropy(perceptron(params, x), labels)
+
+
+def wide(problem, compiled):
+    return gradient_step(classifier_loss, problem, compiled)
+
+
+def micro_batches(problem, compiled):
+    params, (x, labels) = tensors(problem.params, trainable=True), tensors(problem.data)
+    size, inputs = problem.settings["micro_batch"], list(leaves(params))
+    loss = prepared(classifier_loss, compiled)
+
+    def loop():
+        total = 0
+        for tensor in inputs:
+            tensor.grad = None
+        for rows, row_labels in zip(x.split(size), labels.split(size), strict=True):
+            value = loss(params, rows, row_labels) * (len(rows) / len(x))
+            value.backward()
+            total += value.detach()
+        return total, [tensor.grad for tensor in inputs]
+
+    return Step(loop)
+
+
+def chain(problem, compiled):
+    def loss(p, x):
+        for _ in range(problems.CHAIN_LENGTH):
+            x = torch.sin(x * p).add(x, alpha=0.5)
+        return x.sum()
+
+    return gradient_step(loss, problem, compiled)
+
+
+def third(problem, compiled):
+    def function(x):
+        return torch.tanh(x.reciprocal()) * x.abs()
+
+    call = prepared(lambda x: derivative(function, x, 3, compiled), compiled)
+    return Step(partial(torch.no_grad()(call), tensors(problem.params)))
+
+
+def update(problem, compiled):
+    params = tensors(problem.params, trainable=True)
+    for param, grad in zip(params, tensors(problem.data[0]), strict=True):
+        param.grad = grad
+    # The compiler makes its own kernel of the plain optimizer; eager has a fused one ready.
+    optimizer = torch.optim.Adam(params, fused=not compiled, **problems.UPDATE_ADAM)
+
+    def step():
+        torch.nn.utils.clip_grad_norm_(params, problems.MAX_NORM, foreach=True)
+        optimizer.step()
+
+    return Step(torch.compile(step) if compiled else step, lambda _: params)
+
+
+def embedding(problem, compiled):
+    """Eager only: the compiler does not take sparse gradients."""
+    table, settings = tensors(problem.params, trainable=True), problem.settings
+    batches = cycle(tensors(problem.data[0]))
+    optimizer = torch.optim.SparseAdam([table], lr=problems.EMBEDDING_RATE)
+
+    def step():
+        optimizer.zero_grad()
+        value = functional.embedding(next(batches), table, sparse=True).square().sum()
+        value.backward()
+        optimizer.step()
+        return value
+
+    def results(value):
+        return value, table.detach().numpy()[settings["watched"]] - settings["before"]
+
+    return Step(step, results)

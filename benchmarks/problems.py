@@ -1,0 +1,147 @@
+"""The workloads' parameters and data, as seeded NumPy arrays that every contender starts from.
+
+A function's keywords are the workload's sizes. A network is a list of (weight, bias) pairs, with
+weights laid out input by output. Everything is float32 unless it says otherwise.
+"""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+STATE_SCALE = 0.5
+REVERSAL = 0.3
+CHAIN_LENGTH = 250
+MAX_NORM = 1.0
+# Adam's first step ignores the gradient's scale unless eps is about as large as the gradient, and
+# then a contender that forgot to clip would still agree with the others.
+UPDATE_ADAM = {"lr": 1e-3, "eps": 1e-3}
+EMBEDDING_RATE = 2e-4
+
+
+class Problem(NamedTuple):
+    params: Any
+    data: tuple = ()
+    settings: dict | None = None
+
+
+class Source:
+    """Seeded float32 arrays."""
+
+    def __init__(self) -> None:
+        self.random = np.random.default_rng(0)
+
+    def normal(self, *shape: int, scale: float = 1.0) -> np.ndarray:
+        return self.random.standard_normal(shape, np.float32) * np.float32(scale)
+
+    def uniform(self, low: float, high: float, *shape: int) -> np.ndarray:
+        return self.random.uniform(low, high, shape).astype(np.float32)
+
+    def distributions(self, *shape: int) -> np.ndarray:
+        weights = np.exp(self.normal(*shape))
+        return weights / weights.sum(axis=-1, keepdims=True)
+
+    def network(self, *widths: int) -> list:
+        return [
+            (self.normal(inputs, outputs, scale=inputs**-0.5), self.normal(outputs, scale=0.1))
+            for inputs, outputs in pairwise(widths)
+        ]
+
+    def filters(self, inputs: int, outputs: int) -> tuple:
+        weight = self.normal(outputs, inputs, 5, 5, scale=(25 * inputs) ** -0.5)
+        return weight, self.normal(outputs, scale=0.1)
+
+
+def muzero(batch: int = 128, hidden: int = 64, state: int = 32, unroll: int = 5) -> Problem:
+    source, actions, bins = Source(), 4, 21
+    params = {
+        "representation": source.network(16, hidden, state),
+        "dynamics": source.network(state + actions, hidden, state),
+        "policy": source.network(state, hidden, actions),
+        "value": source.network(state, hidden, bins),
+        "reward": source.network(state, hidden, bins),
+    }
+    observations = source.normal(batch, 16)
+    moves = np.eye(actions, dtype=np.float32)[source.random.integers(actions, size=(unroll, batch))]
+    policies = source.distributions(unroll + 1, batch, actions)
+    values = source.distributions(unroll + 1, batch, bins)
+    rewards = source.distributions(unroll, batch, bins)
+    return Problem(params, (observations, moves, policies, values, rewards))
+
+
+def dann(batch: int = 128, hidden: int = 256, features: int = 128, head: int = 100) -> Problem:
+    source = Source()
+    params = {
+        "features": source.network(784, hidden, features),
+        "labels": source.network(features, head, 10),
+        "domain": source.network(features, head, 2),
+    }
+    labels, domains = source.distributions(batch // 2, 10), source.distributions(batch, 2)
+    return Problem(params, (source.normal(batch, 784), labels, domains))
+
+
+def conv(batch: int = 128, first: int = 32, second: int = 48, head: int = 100) -> Problem:
+    source = Source()
+    params = {
+        "features": [source.filters(3, first), source.filters(first, second)],
+        "labels": source.network(second * 16, head, head, 10),
+        "domain": source.network(second * 16, head, 1),
+    }
+    labels = source.distributions(batch // 2, 10)
+    # The domain head has one logit, and its logistic loss is softplus(sign * logit).
+    signs = np.where(np.arange(batch) < batch // 2, 1, -1).astype(np.float32)[:, None]
+    return Problem(params, (source.normal(batch, 3, 28, 28), labels, signs))
+
+
+def pinn(order: int, batch: int = 1024, width: int = 32) -> Problem:
+    source = Source()
+    params = source.network(1, width, width, width, 1)
+    data = source.uniform(-1, 1, batch, 1), source.normal(batch, 1)
+    return Problem(params, data, {"order": order})
+
+
+def wide(batch: int = 256, width: int = 1024) -> Problem:
+    source = Source()
+    data = source.normal(batch, width), source.distributions(batch, 10)
+    return Problem(source.network(width, width, width, 10), data)
+
+
+def micro_batches(batch: int = 4096, width: int = 256, micro_batch: int = 128) -> Problem:
+    return wide(batch, width)._replace(settings={"micro_batch": micro_batch})
+
+
+def chain(values: int = 8) -> Problem:
+    return Problem(np.linspace(0.6, 1, values, dtype=np.float32), (np.ones(values, np.float32),))
+
+
+def third(points: int = 1_000_000) -> Problem:
+    source = Source()
+    return Problem(source.uniform(0.5, 2, points) * np.sign(source.normal(points)))
+
+
+def composite(order: int, points: int = 1024) -> Problem:
+    """In float64, as float32 keeps too few digits of a derivative of order 16 to compare."""
+    return Problem(np.linspace(0.5, 1.5, points), settings={"order": order})
+
+
+def update(layers: int = 100, width: int = 256) -> Problem:
+    """The parameters start at 0, so that what is compared is the update itself."""
+    source = Source()
+    shapes = [(width, width), (width,), (width, width // 2), (width,)] * layers
+    params = [np.full(shape, 0, np.float32) for shape in shapes]
+    return Problem(params, ([source.normal(*shape) for shape in shapes],))
+
+
+def embedding(rows: int = 1_000_000, ids: int = 1024, period: int = 1000) -> Problem:
+    """Steps take 16 batches of ids in turn. `watched` has rows that the first moves, and others.
+
+    The table repeats every `period` rows, and the ids are the same within a period whatever its
+    size. So the results are the same too, and tables of two sizes can be compared.
+    """
+    source = Source()
+    table = np.tile(source.uniform(0.5, 1, period, 64), (rows // period, 1))
+    repeats = (source.random.random((16, ids)) * (rows // period)).astype(np.int64)
+    batches = repeats * period + source.random.integers(period, size=(16, ids))
+    untouched = batches[1:][~np.isin(batches[1:], batches[0])]
+    watched = np.concatenate([batches[0], untouched[:16]])
+    return Problem(table, (batches,), {"watched": watched, "before": table[watched]})

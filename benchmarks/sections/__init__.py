@@ -1,0 +1,30 @@
+"""The parts of the benchmark, which can be run apart.
+
+A section is a module with a `TITLE` and three functions. `cases(choice)` gives, by name, a function
+that measures each case. `tables(measured)` and `targets(measured)` take what those returned, by the
+same names, and work on any subset of the cases.
+"""
+
+from benchmarks.sections import (
+    accumulation,
+    batch,
+    engines,
+    imports,
+    memory,
+    orders,
+    sizes,
+    speed,
+    table,
+)
+
+SECTIONS = {
+    "speed": speed,
+    "batch": batch,
+    "sizes": sizes,
+    "engines": engines,
+    "accumulation": accumulation,
+    "table": table,
+    "orders": orders,
+    "memory": memory,
+    "imports": imports,
+}

@@ -1,0 +1,85 @@
+"""Every workload on every contender: time a step, first call and peak memory."""
+
+from functools import partial
+
+from benchmarks.contenders import CONTENDERS, is_peer
+from benchmarks.race import figure, race, seconds, time_ratio
+from benchmarks.report import ABSENT, Table, Target, megabytes, milliseconds, number, quotient
+from benchmarks.workloads import WORKLOADS
+
+TITLE = "Workloads"
+JAX = ("jax", "jax-jet")
+
+
+def cases(choice):
+    return {
+        name: partial(race, [*map(workload.entry, field)], workload.tolerance, choice.pace)
+        for name, workload in choice.workloads.items()
+        if (field := choice.field(workload, CONTENDERS))
+    }
+
+
+def fastest_peer(figures):
+    timed = [label for label in figures if is_peer(label) and seconds(figures, label)]
+    return min(timed, key=partial(seconds, figures), default=None)
+
+
+def lead(figures):
+    """How many times faster than the fastest peer the compiled step is."""
+    return time_ratio(figures, fastest_peer(figures), "gradvalve")
+
+
+def tables(measured):
+    present = [label for label in CONTENDERS if any(label in row for row in measured.values())]
+    header = ["Workload", *(CONTENDERS[label].title for label in present)]
+
+    def rows(cell):
+        return [
+            [f"`{name}`", *(cell(figures, label) for label in present)]
+            for name, figures in measured.items()
+        ]
+
+    times = rows(milliseconds)
+    for row, figures in zip(times, measured.values(), strict=True):
+        row.append(f"{number(lead(figures))}×" if lead(figures) else ABSENT)
+    return [
+        Table(
+            "Median milliseconds a step. The lead is the fastest peer's time over gradvalve jit's.",
+            [*header, "Lead"],
+            times,
+        ),
+        Table(
+            "Seconds for the first call, which includes compiling.",
+            header,
+            rows(lambda figures, label: number(figure(figures, label, "first_call"))),
+        ),
+        Table(
+            "Peak resident megabytes of the whole process, with its libraries and data.",
+            header,
+            rows(lambda figures, label: megabytes(figure(figures, label, "peak_bytes"))),
+        ),
+    ]
+
+
+def over_jax(figures, name):
+    """gradvalve's figure over the lowest that JAX reaches in either spelling."""
+    lowest = min(filter(None, (figure(figures, label, name) for label in JAX)), default=None)
+    return quotient(figure(figures, "gradvalve", name), lowest)
+
+
+def targets(measured):
+    for name, figures in measured.items():
+        if WORKLOADS[name].lead:
+            claim = f"`{name}`: times faster than the fastest peer"
+            yield Target(claim, lead(figures), "at least", WORKLOADS[name].lead)
+        if name in ("muzero", "dann", "conv"):
+            ratio = time_ratio(figures, "torch", "gradvalve")
+            yield Target(f"`{name}`: times faster than eager PyTorch", ratio, "at least", 1)
+        if name in ("muzero", "chain"):
+            ratio = time_ratio(figures, "gradvalve-eager", "torch")
+            yield Target(f"`{name}`: uncompiled time over eager PyTorch's", ratio, "at most", 1)
+        if name in ("muzero", "dann", "pinn4"):
+            ratio = over_jax(figures, "first_call")
+            yield Target(f"`{name}`: first call over jax.jit's", ratio, "under", 1)
+        ratio = over_jax(figures, "peak_bytes")
+        yield Target(f"`{name}`: peak memory over JAX's", ratio, "at most", 1)

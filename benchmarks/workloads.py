@@ -1,0 +1,98 @@
+"""The table of workloads: who takes part in each, at which sizes, and the lead to reach."""
+
+from typing import NamedTuple
+
+from benchmarks.contenders import CONTENDERS
+from benchmarks.race import Entry
+
+# Where rounding tips one ReLU or maximum the other way, a whole path of the gradient comes or goes.
+KINKED = 1e-2
+SMOOTH = 1e-3
+
+
+class Workload(NamedTuple):
+    """`rival` is the peer to meet when there is time for only one, and `lead` the factor by which
+    the compiled step is to beat the fastest peer. `slow` contenders need minutes to compile."""
+
+    problem: str
+    rival: str
+    lead: float | None
+    tolerance: float
+    sizes: dict | None = None
+    absent: tuple[str, ...] = ("jax-jet",)
+    slow: tuple[str, ...] = ()
+    tenfold: dict | None = None
+    nearby: dict | None = None
+
+    def entry(self, contender: str, variant: str = "", sizes: dict | None = None) -> Entry:
+        """How `contender` enters a race; a `variant` has other sizes, and so other results."""
+        _, module, options = CONTENDERS[contender]
+        label = f"{contender} {variant}".strip()
+        sizes = (self.sizes or {}) | (sizes or {})
+        return Entry(label, module, options, self.problem, sizes, group=variant)
+
+
+PINN = Workload(
+    "pinn",
+    rival="jax",
+    lead=2,
+    tolerance=SMOOTH,
+    absent=(),
+    tenfold={"batch": 10240},
+    nearby={"batch": 1000, "width": 30},
+)
+
+WORKLOADS = {
+    "muzero": Workload(
+        "muzero",
+        rival="jax",
+        lead=2,
+        tolerance=KINKED,
+        tenfold={"batch": 1280},
+        nearby={"batch": 100, "hidden": 50, "state": 30},
+    ),
+    "dann": Workload(
+        "dann",
+        rival="jax",
+        lead=1.25,
+        tolerance=KINKED,
+        tenfold={"batch": 1280},
+        nearby={"batch": 100, "hidden": 250, "features": 125, "head": 90},
+    ),
+    "pinn2": PINN._replace(sizes={"order": 2}),
+    "pinn4": PINN._replace(sizes={"order": 4}, rival="jax-jet", lead=2.5),
+    "wide": Workload(
+        "wide",
+        rival="jax",
+        lead=1,
+        tolerance=KINKED,
+        tenfold={"batch": 2560},
+        nearby={"batch": 250, "width": 1000},
+    ),
+    "chain": Workload("chain", rival="jax", lead=1, tolerance=SMOOTH, slow=("torch-compile",)),
+    "third": Workload("third", rival="jax", lead=1, tolerance=SMOOTH, absent=()),
+    "update": Workload(
+        "update",
+        rival="torch",
+        lead=1,
+        tolerance=SMOOTH,
+        absent=("jax-jet", "autograd"),
+        slow=("torch-compile",),
+    ),
+    "embedding": Workload(
+        "embedding",
+        rival="torch",
+        lead=1,
+        tolerance=SMOOTH,
+        absent=("jax-jet", "autograd", "torch-compile"),
+    ),
+    "conv": Workload(
+        "conv",
+        rival="torch",
+        lead=None,
+        tolerance=KINKED,
+        absent=("jax-jet", "autograd"),
+        tenfold={"batch": 1280},
+        nearby={"batch": 100, "first": 30, "second": 50, "head": 90},
+    ),
+}

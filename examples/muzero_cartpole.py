@@ -1,0 +1,186 @@
+"""Teach MuZero to balance CartPole: it learns a model of the game, and plans in that model.
+
+32 games are played at once, each move chosen by a search. After every move, two compiled updates
+train on stretches of past play. Ctrl-C saves the run; --resume goes on as if it had not stopped.
+The valves are in `muzero_model.unroll_loss`.
+"""
+
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import console
+import gradvalve as gv
+import muzero_model as model
+from muzero_games import Games, evaluate
+from muzero_replay import Replay
+from muzero_search import Planner
+from pictures import BLUE, GREY, ORANGE, picture
+
+GAMES, BATCH, UPDATES = 32, 128, 2
+AVERAGING = 0.02
+SAVE_EVERY = 250
+
+
+class Training:
+    """A run of `steps` moves in each game, `done` of which have been made."""
+
+    def __init__(self, seed: int, steps: int) -> None:
+        self.seed, self.steps, self.done = seed, steps, 0
+        initial = model.initial_parameters(np.random.default_rng(seed))
+        self.params, self.average = gv.variables(initial), gv.variables(initial)
+        self.optimizer = gv.optim.AdamW(self.params, lr=self.learning_rate, weight_decay=1e-4)
+        self.replay = Replay.empty(steps, GAMES)
+        self.losses = np.zeros(steps)
+        self.games = Games(self.replay, 0, seed)
+        self.planner = Planner(self.params)
+        self.update, self.value_of = gv.jit(self.update), gv.jit(self.value_of)
+
+    def learning_rate(self, count):
+        return 3e-4 + (3e-3 - 3e-4) * (1 + np.cos(np.pi * count / (UPDATES * self.steps))) / 2
+
+    def update(self, batch: model.Unrolls):
+        with gv.GradientCollector(self.params) as collector:
+            loss = collector.backward(model.unroll_loss(self.params, batch))
+        self.optimizer.step(collector.grads.clip_by_norm(5.0))
+        for average, param in zip(
+            model.leaves(self.average), model.leaves(self.params), strict=True
+        ):
+            average.assign(average + AVERAGING * (param - average))
+        return loss
+
+    def value_of(self, observations):
+        """Values by a moving average of the weights, which keeps the targets steady."""
+        state = model.represent(self.average, observations)
+        return model.expected(model.predict(self.average, state)[1])
+
+    def step(self) -> None:
+        # A generator for each step leaves no random state to save.
+        random = np.random.default_rng([self.seed, 1 + self.done])
+        policies = self.planner.policies(self.games.observations, noise=random)
+        progress = self.done / self.steps
+        temperature = 1.0 if progress < 0.5 else 0.5 if progress < 0.75 else 0.25
+        odds = policies ** (1 / temperature)
+        actions = random.multinomial(1, odds / odds.sum(axis=1, keepdims=True)).argmax(axis=1)
+        self.games.play(self.done, policies, actions)
+        for _ in range(UPDATES):
+            starts, games = random.integers([self.done + 1, GAMES], size=(BATCH, 2)).T
+            batch = self.replay.unrolls(starts, games, self.value_of, random)
+            self.losses[self.done] = self.update(batch)
+        self.done += 1
+
+    def state(self) -> dict:
+        return {
+            "position": np.array([self.seed, self.steps, self.done]),
+            "params": self.params,
+            "average": self.average,
+            "optimizer": self.optimizer.state,
+            "replay": self.replay,
+            "losses": self.losses,
+        }
+
+    @classmethod
+    def resume(cls, path: Path) -> "Training":
+        stored = gv.load(path)
+        position = stored.get("position") if isinstance(stored, dict) else None
+        if np.shape(position) != (3,) or np.shape(stored.get("losses")) != (position[1],):
+            raise console.UsageError(f"{path} was not saved by this example")
+        seed, steps, done = map(int, position)
+        training = cls(seed, steps)
+        state = gv.load(path, like=gv.convert(training.state(), "numpy"))
+        for name in ("params", "average"):
+            variables, values = model.leaves(getattr(training, name)), model.leaves(state[name])
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+        training.optimizer.state = state["optimizer"]
+        training.replay = Replay(*map(np.array, state["replay"]))
+        training.losses, training.done = np.array(state["losses"]), done
+        training.games = Games(training.replay, done, seed)
+        return training
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[list]:
+    """Ctrl-C only adds to the list, so that a step is never saved half made."""
+    interrupts: list = []
+    previous = signal.signal(signal.SIGINT, lambda number, frame: interrupts.append(number))
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def train(training: Training, path: Path) -> None:
+    remaining = range(training.done, training.steps)
+    bar = console.progress(remaining, "Training", initial=training.done, total=training.steps)
+    with bar, deferred_interrupts() as interrupts:
+        for _ in bar:
+            training.step()
+            if training.done % 50 == 0 and len(
+                returns := training.replay.episodes(training.done)[1]
+            ):
+                bar.set_postfix(recent_return=f"{returns[-GAMES:].mean():.0f}", refresh=False)
+            stopping = bool(interrupts)
+            if stopping or training.done % SAVE_EVERY == 0 or training.done == training.steps:
+                gv.save(path, training.state())
+            if stopping:
+                raise KeyboardInterrupt(
+                    f"saved at step {training.done}; go on with --resume {path}"
+                )
+
+
+def draw(path: Path, training: Training, mean_return: float) -> None:
+    with picture(path, inches=(11, 4)) as figure:
+        returns, losses = figure.subplots(1, 2)
+        episodes = training.replay.episodes(training.done)
+        returns.scatter(*episodes, s=8, color=BLUE, alpha=0.5, label="episodes with exploration")
+        returns.axhline(mean_return, color=ORANGE, label=f"final weights: {mean_return:.0f}")
+        returns.set(title="Return", xlabel=f"moves in each of {GAMES} games", ylim=(0, 520))
+        figure.legend(loc="outside lower left", ncols=2)
+        losses.plot(training.losses, color=GREY, linewidth=0.6)
+        losses.set(title="Loss of an unroll", xlabel=f"moves in each of {GAMES} games")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = console.Parser("muzero_cartpole", __doc__, steps=3000, short_steps=60)
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument(
+        "--save",
+        type=Path,
+        default=Path("output", "muzero_cartpole.safetensors"),
+        help="where a new run is saved as it goes; default: %(default)s",
+    )
+    files.add_argument("--resume", type=Path, help="a saved run: goes on with its seed and steps")
+    options = parser.options(arguments)
+    console.require("gymnasium")
+
+    if options.resume:
+        training = Training.resume(options.resume)
+    else:
+        console.prepare_to_write(options.save)
+        training = Training(options.seed, options.steps)
+    start = time.perf_counter()
+    train(training, options.resume or options.save)
+    seconds = time.perf_counter() - start
+
+    returns = evaluate(training.planner, 4 if options.short else 20, training.seed)
+    mean_return, compilations = float(returns.mean()), training.update.compilations
+    draw(options.picture, training, mean_return)
+    console.report(
+        options,
+        {"mean_return": mean_return, "seconds": seconds, "compilations": compilations},
+        [
+            [f"{len(returns)} new episodes", "Result"],
+            ["Mean return, of at most 500", f"{mean_return:.1f}"],
+            ["Lowest return", f"{returns.min():.0f}"],
+            ["Seconds of training", f"{seconds:.1f}"],
+        ],
+    )
+
+
+if __name__ == "__main__":
+    console.run(main)

@@ -1,0 +1,80 @@
+"""Every contender computes the same thing, at small sizes, with eager PyTorch as the oracle."""
+
+import numpy as np
+import pytest
+
+from benchmarks import problems
+from benchmarks.contenders import CONTENDERS, as_numpy, with_gradvalve, with_torch
+from benchmarks.race import distance
+from benchmarks.worker import build
+from benchmarks.workloads import KINKED, SMOOTH, WORKLOADS
+
+SMALL = {
+    "muzero": {"batch": 5, "hidden": 6, "state": 3, "unroll": 2},
+    "dann": {"batch": 6, "hidden": 7, "features": 5, "head": 4},
+    "pinn2": {"batch": 9, "width": 5},
+    "wide": {"batch": 5, "width": 7},
+    "chain": {"values": 3},
+    "third": {"points": 11},
+    "update": {"layers": 1, "width": 64},
+    "embedding": {"rows": 40, "ids": 20, "period": 10},
+    "conv": {"batch": 4, "first": 2, "second": 3, "head": 5},
+}
+# Compiling takes seconds, and the benchmark itself compares those two before it times them.
+UNCOMPILED = [name for name in CONTENDERS if name not in ("gradvalve", "torch-compile", "torch")]
+
+
+def first_results(step):
+    return [np.array(array) for array in as_numpy(step.results(step.call()))]
+
+
+def results_of(workload, contender, **sizes):
+    entry = WORKLOADS[workload].entry(contender, sizes=SMALL[workload] | sizes)
+    return first_results(build(entry.module, entry.options, entry.problem, entry.sizes))
+
+
+@pytest.mark.parametrize(
+    "workload, contender",
+    [(name, who) for name in SMALL for who in UNCOMPILED if who not in WORKLOADS[name].absent],
+)
+def test_a_contender_agrees_with_pytorch(workload, contender):
+    assert distance(results_of(workload, contender), results_of(workload, "torch")) < SMOOTH
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_muzero_through_gradvalve_agrees_with_pytorch(portable):
+    step = build("through_torch", {"portable": portable}, "muzero", SMALL["muzero"])
+    assert distance(first_results(step), results_of("muzero", "torch")) < SMOOTH
+
+
+@pytest.mark.parametrize(
+    "module, options",
+    [
+        ("with_gradvalve", {"compiled": False}),
+        ("with_gradvalve", {"compiled": False, "by_hand": True}),
+        ("with_torch", {"compiled": False}),
+        ("through_torch", {}),
+    ],
+)
+def test_micro_batches_add_up_to_the_full_batch(module, options):
+    step = build(module, options, "micro_batches", SMALL["wide"] | {"micro_batch": 2})
+    assert distance(first_results(step), results_of("wide", "torch")) < SMOOTH
+
+
+def test_a_larger_table_gives_the_same_results():
+    small, large = (results_of("embedding", "torch", rows=rows) for rows in (40, 400))
+    assert distance(large, small) < SMOOTH
+
+
+@pytest.mark.parametrize(
+    "workload, setting, wrong",
+    [("muzero", "STATE_SCALE", 1.0), ("dann", "REVERSAL", 0.0), ("update", "MAX_NORM", 1e9)],
+)
+def test_the_comparison_notices_a_missing_valve_or_clip(monkeypatch, workload, setting, wrong):
+    def results(library):
+        problem = getattr(problems, workload)(**SMALL[workload])
+        return first_results(getattr(library, workload)(problem, compiled=False))
+
+    expected = results(with_torch)
+    monkeypatch.setattr(problems, setting, wrong)
+    assert distance(results(with_gradvalve), expected) > 5 * KINKED

@@ -1,0 +1,76 @@
+"""GPT-2 through `transformers`, on a tiny model with random weights, so nothing is downloaded."""
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import console
+import finetune_gpt2
+import gradvalve as gv
+from support.examples import short_run
+
+WORDS = [*"abcdefghijklmnopqrs", "end"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A saved model and tokenizer, beside a text of paragraphs from 2 to 60 words long."""
+    folder = tmp_path_factory.mktemp("tiny_gpt2")
+    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="end"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
+    tokenizer.save_pretrained(folder)
+
+    torch.manual_seed(0)
+    sizes = {"n_positions": 48, "n_embd": 16, "n_layer": 2, "n_head": 2, "vocab_size": len(WORDS)}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=len(WORDS) - 1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+
+    random = np.random.default_rng(0)
+    paragraphs = [" ".join(random.choice(WORDS[:5], length)) for length in range(2, 61, 2)]
+    (folder / "text.txt").write_text("\n\n".join(paragraphs))
+    return folder
+
+
+@pytest.mark.parametrize("micro_batch_size", [1, 3])
+def test_the_accumulated_gradient_is_what_backward_gives_on_the_full_batch(
+    folder, micro_batch_size
+):
+    model, encode = finetune_gpt2.load(str(folder))
+    # A row of one token predicts nothing, and its mean loss alone is NaN.
+    batch = encode(["a b c d e f g h i", "j", "k l", "m n o p"])
+    weight = finetune_gpt2.predicted_tokens
+    assert weight(batch) == 8 + 0 + 1 + 3
+    value, grads = gv.accumulate(finetune_gpt2.loss, micro_batch_size, weight=weight)(model, batch)
+
+    expected = model(**batch).loss
+    expected.backward()
+    torch.testing.assert_close(value, expected.detach())
+    for name, param in model.named_parameters():
+        assert (grads[name] - param.grad).norm() <= 1e-4 * param.grad.norm(), name
+
+
+def test_a_short_run_shows_the_usual_loop_to_be_off_and_learns(folder, tmp_path):
+    results = short_run(finetune_gpt2, tmp_path, "--model", folder, "--text", folder / "text.txt")
+    assert results["accumulate"]["distance"] < 1e-4
+    assert results["usual_loop"]["distance"] > 1e-2
+    assert results["accumulate"]["peak_bytes"] < results["full_batch"]["peak_bytes"] / 2
+    assert results["loss_after"] < results["loss_before"]
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def twice():
+        for _ in range(2):
+            torch.empty(1000, dtype=torch.float32)
+
+    assert finetune_gpt2.with_peak_memory(twice)[1] == 4000
+
+
+@pytest.mark.parametrize("content, cause", [(b"a b\n\nc d", "2 different"), (b"\xff", "UTF-8")])
+def test_text_that_cannot_be_used_is_refused(tmp_path, content, cause):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(console.UsageError, match=cause):
+        finetune_gpt2.read_paragraphs(tmp_path / "text")
