@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradvalve.autodiff.checkpoint import Region
+from gradvalve.autodiff.checkpoint import Deferred, Region
 from gradvalve.autodiff.custom import Arrays, Custom
 from gradvalve.autodiff.dtypes import BOOL, is_floating
 from gradvalve.autodiff.op import Op, Params
@@ -89,8 +89,8 @@ class ReverseTrace(Trace):
                 results.append(private(out))
                 continue
             record = Record(_CustomOutput, {}, [call], position, out.shape, out.dtype)
-            if self.region is not None:
-                self.region.add_output(record, call, position)
+            if type(call.kept) is Deferred:
+                call.kept.region.add_output(record, call, position)
             results.append(self.watch(out, record))
         return results
 
@@ -102,7 +102,7 @@ class ReverseTrace(Trace):
             value = values[position]
             return value if parents[position] is not None else self._protected(value)
 
-        if self.region is None:
+        if self.region is None or any(map(_is_recorded, values)):
             record.kept = record.op.keep(values, out, parents, protect)
         else:
             record.kept = self.region.defer(record, protect)
@@ -129,3 +129,15 @@ class ReverseTrace(Trace):
     def record_of(self, x: Array) -> Record | None:
         """The record of `x`, or None if this trace does not follow it."""
         return x.tag if isinstance(x, Tensor) and x.owner is self else None
+
+
+def _is_recorded(x: Array) -> bool:
+    """Whether an older reverse trace follows `x`, so that recomputing from it would save nothing.
+
+    That trace would record the recomputation too, and pass a nonlinear valve twice.
+    """
+    while isinstance(x, Tensor):
+        if isinstance(x.owner, ReverseTrace) and not x.owner.finished:
+            return True
+        x = x.value
+    return False

@@ -118,7 +118,12 @@ def _stopped(x: Any) -> Any:
 def _hidden_from_collectors(
     function: FunctionWithAux, primals: Arrays, *, once: bool
 ) -> tuple[Arrays, Arrays, FlatFunction]:
-    outs, aux, pullback = vjp(function, primals, once=once)
+    with ExitStack() as exits:
+        for trace in open_traces():
+            if isinstance(trace, CollectorTrace) and trace.is_watching:
+                trace.is_watching = False
+                exits.callback(setattr, trace, "is_watching", True)
+        outs, aux, pullback = vjp(function, list(map(_stopped, primals)), once=once)
     return (
         list(map(_stopped, outs)),
         list(map(_stopped, aux)),
@@ -172,12 +177,13 @@ class CollectorTrace(ReverseTrace):
 
     def __init__(self, variables: Sequence[Variable]) -> None:
         super().__init__()
+        self.is_watching = True
         self._variables = variables
         self._leaves = {id(variable): leaf(variable) for variable in variables}
 
     def read(self, variable: Variable, value: Array) -> Array:
         record = self._leaves.get(id(variable))
-        return value if record is None else self.watch(value, record)
+        return self.watch(value, record) if record and self.is_watching else value
 
     def _up_to_here(self, x: Array) -> Array:
         """`x` without the layers of collectors and transforms that were opened inside this one."""

@@ -20,10 +20,11 @@ READ_ONLY = object()
 
 
 class _Storage:
-    __slots__ = ("members", "prune_at", "root")
+    __slots__ = ("members", "model", "prune_at", "root")
 
-    def __init__(self, root: Tensor) -> None:
+    def __init__(self, root: Tensor, model: Array | None) -> None:
         self.root = snapshot(root)
+        self.model = model
         self.members = [weakref.ref(root)]
         self.prune_at = 16
 
@@ -65,25 +66,32 @@ def view(op: Op, x: Array, **params: Any) -> Array:
         out.alias = READ_ONLY
     elif x.shape and (out.shape or op is not layout.reshape):
         if x.alias is None:
-            x.alias = _Alias(_Storage(x))
-        if op is not layout.reshape or not _reshape_copies(x.alias, params["shape"]):
+            x.alias = _Alias(_Storage(x, _model(x)))
+        if op is not layout.reshape or not _reshape_copies(x, params["shape"]):
             out.alias = _Alias(x.alias.storage, x.alias, op, params)
             x.alias.storage.add(out)
     return out
 
 
-def _reshape_copies(alias: _Alias, shape: tuple[int, ...]) -> bool:
-    """Whether NumPy would have to copy, judged on an empty array with the same strides."""
-    root = alias.storage.root
-    known = known_contents(root)
-    is_c_ordered = known is None or known.flags.c_contiguous
-    if is_c_ordered and alias.parent is None:
-        return False
-    model = np.empty(root.shape, np.bool_) if is_c_ordered else np.empty_like(known, np.bool_)
-    for op, params in alias.steps():
+def _model(x: Tensor) -> Array | None:
+    """An empty array with the strides that NumPy would give `x`, or None for those of C order."""
+    if x.alias is None:
+        known = known_contents(x)
+        is_c_ordered = known is None or known.flags.c_contiguous
+        return None if is_c_ordered else np.empty_like(known, np.bool_)
+    model, steps = x.alias.storage.model, x.alias.steps()
+    if model is None and steps:
+        model = np.empty(x.alias.storage.root.shape, np.bool_)
+    for op, params in steps:
         model = op.evaluate(model, **params)
+    return model
+
+
+def _reshape_copies(x: Tensor, shape: tuple[int, ...]) -> bool:
+    model = _model(x)
     try:
-        np.reshape(model, shape, copy=False)
+        if model is not None:
+            np.reshape(model, shape, copy=False)
     except ValueError:
         return True
     return False
@@ -116,20 +124,20 @@ def overwrite(tensor: Tensor, value: Array) -> None:
             "Write to its .copy(), or use Variable.assign."
         )
     members = [] if alias is None else alias.storage.living()
-    if len(members) > 1:
-        parents = [alias.storage.root]
-        for op, params in steps[:-1]:
-            parents.append(op(parents[-1], **params))
-        root = value
-        for (op, params), parent in zip(steps[::-1], parents[::-1], strict=False):
-            root = _undo(op, params, parent, root)
-        alias.storage.root = root = assignable(root)
-        for member in members:
-            if member is not tensor:
-                _rebind(member, _follow(root, member.alias))
-    else:
-        tensor.alias = None
-    _rebind(tensor, value)
+    if len(members) <= 1:
+        model = _model(tensor)
+        _rebind(tensor, value)
+        tensor.alias = _Alias(_Storage(tensor, model))
+        return
+    parents = [alias.storage.root]
+    for op, params in steps[:-1]:
+        parents.append(op(parents[-1], **params))
+    root = value
+    for (op, params), parent in zip(steps[::-1], parents[::-1], strict=False):
+        root = _undo(op, params, parent, root)
+    alias.storage.root = root = assignable(root)
+    for member in members:
+        _rebind(member, value if member is tensor else _follow(root, member.alias))
 
 
 def _follow(root: Array, alias: _Alias) -> Array:
