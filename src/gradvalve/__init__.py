@@ -1,1 +1,83 @@
-"""Exact control of gradients on NumPy, PyTorch and JAX."""
+"""Exact control of gradients on NumPy, PyTorch and JAX.
+
+The arrays that a call receives choose its engine, and the results are that engine's own arrays.
+
+>>> import numpy as np
+>>> import gradvalve as gv
+>>> gv.grad(lambda x: np.sum(gv.reverse_gradient(x) ** 2))(np.array([1.0, 2.0]))
+array([-2., -4.])
+"""
+
+from gradvalve import nn, optim
+from gradvalve.autodiff import Tensor, Variable
+from gradvalve.errors import (
+    CheckpointError,
+    EngineError,
+    GradvalveError,
+    NonFiniteError,
+    NotDifferentiableError,
+    StructureError,
+    TraceError,
+)
+from gradvalve.gradients.accumulation import accumulate
+from gradvalve.gradients.batching import vmap
+from gradvalve.gradients.checking import check_grads
+from gradvalve.gradients.checkpointing import checkpoint
+from gradvalve.gradients.collector import GradientCollector
+from gradvalve.gradients.compiling import jit
+from gradvalve.gradients.conversion import convert, namespace, variables
+from gradvalve.gradients.custom import custom_gradient
+from gradvalve.gradients.grads import Grads
+from gradvalve.gradients.higher_order import derivative, hessian, hvp, jacobian
+from gradvalve.gradients.transforms import grad, jvp, value_and_grad, vjp
+from gradvalve.gradients.updates import apply_updates
+from gradvalve.gradients.valves import (
+    clip_gradient,
+    map_gradient,
+    reverse_gradient,
+    scale_gradient,
+    stop_gradient,
+    straight_through,
+)
+from gradvalve.sparse import RowSparse
+
+__all__ = [
+    "CheckpointError",
+    "EngineError",
+    "GradientCollector",
+    "Grads",
+    "GradvalveError",
+    "NonFiniteError",
+    "NotDifferentiableError",
+    "RowSparse",
+    "StructureError",
+    "Tensor",
+    "TraceError",
+    "Variable",
+    "accumulate",
+    "apply_updates",
+    "check_grads",
+    "checkpoint",
+    "clip_gradient",
+    "convert",
+    "custom_gradient",
+    "derivative",
+    "grad",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jit",
+    "jvp",
+    "map_gradient",
+    "namespace",
+    "nn",
+    "optim",
+    "reverse_gradient",
+    "scale_gradient",
+    "stop_gradient",
+    "straight_through",
+    "value_and_grad",
+    "variables",
+    "vjp",
+    "vmap",
+]

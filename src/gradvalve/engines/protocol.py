@@ -274,6 +274,9 @@ class Engine(ABC):
         """Identify, for `==`, the innermost open trace that would freeze Python state, if any."""
         return None
 
+    def forget_compiled(self) -> None:  # noqa: B027
+        """Have compiled functions trace again, since Python state that they froze has changed."""
+
     @abstractmethod
     def is_concrete(self, array: Array) -> bool:
         """Whether Python may branch on the contents of `array`: it is not batched or compiled."""
@@ -323,6 +326,16 @@ class Engine(ABC):
         """
         merged = sparse.merged()
         return merged.values, merged.with_values
+
+    def values_at(self, sparse: Array, other: Array) -> Array:
+        """Return the elements of `other`, dense or sparse, in line with `stored_values(sparse)`.
+
+        Asked only of a format that `as_rows` does not serve, such as a CSR matrix.
+        """
+        raise EngineError(
+            f"the {self.name} engine cannot multiply a {type(sparse).__name__} by another "
+            "gradient. Make it dense first."
+        )
 
     def to_dense(self, gradient: Array) -> Array:
         """Return a gradient as a dense array."""

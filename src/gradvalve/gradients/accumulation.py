@@ -1,0 +1,201 @@
+"""`accumulate`: the gradient of a large batch, one micro-batch in memory at a time.
+
+All the weights are found first, so that each micro-batch's share of the total can be the head of
+its backward pass. Every valve then sees the gradient that it would see in the full batch.
+"""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, ParamSpec
+
+from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.errors import StructureError
+from gradvalve.gradients.batching import BatchedArguments
+from gradvalve.gradients.compiling import Compiled
+from gradvalve.gradients.operands import at_least_single, cast, scalar_for, shape_of
+from gradvalve.gradients.primals import Primals
+from gradvalve.gradients.transforms import named_after, sweep
+from gradvalve.gradients.weighted_sum import (
+    add_gradients,
+    checked_total,
+    checked_weight,
+    is_known_zero,
+    unless_weightless,
+)
+from gradvalve.typing import Array, Tree
+
+Parameters = ParamSpec("Parameters")
+_CALLER = "accumulate"
+
+
+def accumulate(
+    f: Callable[Parameters, Any],
+    micro_batch_size: int,
+    *,
+    weight: Callable[..., Any] | None = None,
+    reduction: Literal["mean", "sum"] = "mean",
+    in_axes: Any = 0,
+    has_aux: bool = False,
+) -> Callable[Parameters, tuple[Any, Any]]:
+    """Stand in for `value_and_grad(f)`, holding one micro-batch in memory at a time.
+
+    The arrays in every argument after the first are split along `in_axes`: an axis, or a tuple
+    with an entry for each such argument, where `None` passes one whole. Keyword arguments are
+    split only when `in_axes` is one axis.
+
+    With `reduction="mean"`, `f` is a mean, and each micro-batch counts by its rows or by
+    `weight(*micro_batch)`, such as its unmasked tokens. With `"sum"`, `f` is a sum. Either way the
+    result equals the full batch, unless `f` couples rows, as batch norm does. With `has_aux`, aux
+    is a list with an entry for each micro-batch. If `f` comes from `jit`, each micro-batch runs
+    compiled, forward and backward.
+
+    >>> import numpy as np
+    >>> batch = np.array([1.0, 2.0, 3.0, 10.0])
+    >>> value, gradient = accumulate(lambda w, c: np.mean(w * c), 3)(1.0, batch)
+    >>> float(gradient)
+    4.0
+    """
+    _check_settings(micro_batch_size, weight, reduction)
+
+    def accumulated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not args:
+            raise StructureError(f"{_CALLER}: pass the parameters first, by position")
+        primals = Primals(args[:1], args, _CALLER)
+        engine = primals.engine
+        batch = _MicroBatches(args[1:], kwargs, in_axes, operator.index(micro_batch_size))
+        if len(batch.spans) > 1:
+            _warn_of_coupled_rows(engine, args[0])
+        shares = [1.0] * len(batch.spans) if reduction == "sum" else batch.shares(engine, weight)
+        step = _step(f, args[0], primals, has_aux)
+        sums: Arrays = [None] * len(primals.values)
+        total, dtype, auxes = 0.0, None, []
+        for span, share in zip(batch.spans, shares, strict=True):
+            if is_known_zero(engine, share):
+                if has_aux:
+                    auxes.append(step(None, *batch.select(span))[1])
+                continue
+            value, aux, gradients = step(share, *batch.select(span))
+            add_gradients(engine, sums, gradients, share, is_applied=True)
+            term = unless_weightless(engine, at_least_single(engine, value), share)
+            total, dtype = total + term * scalar_for(engine, share, term), value.dtype
+            auxes.append(aux)
+        value = cast(engine, total, dtype)
+        gradient = primals.arguments[0].gradient(sums, widen=True)
+        return ((value, auxes) if has_aux else value), gradient
+
+    return named_after(f, accumulated, _CALLER)
+
+
+class _MicroBatches(BatchedArguments):
+    def __init__(self, args: Sequence[Tree], kwargs: dict[str, Any], axes: Any, size: int) -> None:
+        if isinstance(axes, (tuple, list)):
+            if len(axes) != len(args):
+                raise StructureError(
+                    f"{_CALLER}: in_axes has {len(axes)} entries for the {len(args)} arguments "
+                    "after the first. Give one each, with None for an argument to pass whole."
+                )
+            axes = (*axes, None)
+        else:
+            axes = (*[axes] * len(args), axes if kwargs else None)
+        super().__init__((*args, kwargs), axes, _CALLER, first=1)
+        if not self.entries:
+            raise StructureError(
+                f"{_CALLER}: there is no array to split in the arguments after the first"
+            )
+        length = self.common_length()
+        if not length:
+            raise StructureError(f"{_CALLER}: the batch has no rows, so its total weight is 0")
+        self.spans = [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+    def is_batched(self, leaf: Any) -> bool:
+        # Anything that slices like an array will do: a memory map, a data frame, an HDF5 data set.
+        return hasattr(leaf, "__getitem__") and bool(shape_of(leaf))
+
+    def select(self, span: slice) -> tuple[list[Tree], dict[str, Any]]:
+        """Return the positional and keyword arguments of one micro-batch."""
+        pieces = [
+            array[(*[slice(None)] * axis, span)] if axis else array[span]
+            for array, axis, _ in self.entries
+        ]
+        *args, kwargs = self.fill(pieces)
+        return args, kwargs
+
+    def shares(self, engine: Engine, weight: Callable[..., Any] | None) -> list[Any]:
+        """Return each micro-batch's part of the total weight."""
+        if weight is None:
+            return [(span.stop - span.start) / self.spans[-1].stop for span in self.spans]
+        weights = [
+            checked_weight(engine, weight(*args, **kwargs), _CALLER)
+            for args, kwargs in map(self.select, self.spans)
+        ]
+        total = checked_total(engine, functools.reduce(operator.add, weights), _CALLER)
+        return [each / total for each in weights]
+
+
+def _step(
+    f: Callable[..., Any], params: Tree, primals: Primals, has_aux: bool
+) -> Callable[[Any, list[Tree], dict[str, Any]], tuple[Array, Tree, Arrays]]:
+    """Return the function from a head and a micro-batch to its value, aux and gradients."""
+
+    def eager(head: Any, args: list[Tree], kwargs: dict[str, Any]) -> tuple[Array, Tree, Arrays]:
+        return _sweep(f, primals, has_aux, head, args, kwargs)
+
+    if not isinstance(f, Compiled):
+        return eager
+    compiled = f._derive((_CALLER, has_aux), functools.partial(_whole_step, has_aux=has_aux))
+    return functools.partial(compiled, params)
+
+
+def _whole_step(f: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[Array, Tree, Arrays]]:
+    def micro_batch_step(
+        params: Tree, head: Any, args: list[Tree], kwargs: dict[str, Any]
+    ) -> tuple[Array, Tree, Arrays]:
+        return _sweep(f, Primals([params], args, _CALLER), has_aux, head, args, kwargs)
+
+    return micro_batch_step
+
+
+def _sweep(
+    f: Callable[..., Any],
+    primals: Primals,
+    has_aux: bool,
+    head: Any,
+    args: list[Tree],
+    kwargs: dict[str, Any],
+) -> tuple[Array, Tree, Arrays]:
+    return sweep(
+        primals,
+        lambda trees: f(trees[0], *args, **kwargs),
+        _CALLER,
+        has_aux=has_aux,
+        head=head,
+        detach=True,
+    )
+
+
+def _check_settings(size: Any, weight: Any, reduction: Any) -> None:
+    if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
+        raise StructureError(
+            f"{_CALLER}: micro_batch_size must be an int that is at least 1, not {size!r}"
+        )
+    if reduction not in ("mean", "sum"):
+        raise StructureError(f"{_CALLER}: reduction must be 'mean' or 'sum', not {reduction!r}")
+    if weight is not None and reduction == "sum":
+        raise StructureError(f"{_CALLER}: reduction='sum' takes no weight. Weight the loss itself.")
+    if weight is not None and not callable(weight):
+        raise StructureError(
+            f"{_CALLER}: weight must be a function of a micro-batch, such as "
+            "lambda x, mask: mask.sum()"
+        )
+
+
+def _warn_of_coupled_rows(engine: Engine, params: Tree) -> None:
+    layer = engine.couples_rows(params)
+    if layer is not None:
+        warnings.warn(
+            f"{_CALLER}: {layer} couples the rows of a batch, as batch norm does in training mode, "
+            "so the result differs from the full batch. Put it in eval mode, or use layer norm.",
+            stacklevel=3,
+        )

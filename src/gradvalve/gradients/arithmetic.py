@@ -1,0 +1,101 @@
+"""Arithmetic on one gradient leaf, dense or sparse, out of place and in place.
+
+The other operand is a gradient of the same shape, or a scalar that does not promote the dtype.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.gradients.operands import scalar_for, shape_of
+from gradvalve.sparse import RowSparse
+from gradvalve.typing import Array
+
+Operation = Callable[[Any, Any], Any]
+
+_IN_PLACE: dict[Operation, Operation] = {
+    operator.add: operator.iadd,
+    operator.sub: operator.isub,
+    operator.mul: operator.imul,
+    operator.truediv: operator.itruediv,
+}
+
+
+def map_values(engine: Engine, gradient: Array, function: Callable[[Array], Array]) -> Array:
+    """Apply an elementwise `function` that keeps zero as zero, so that sparse stays sparse."""
+    if not engine.is_sparse(gradient):
+        return function(gradient)
+    values, rebuild = engine.stored_values(gradient)
+    return rebuild(function(values))
+
+
+def map_linear(engine: Engine, gradient: Array, function: Callable[[Array], Array]) -> Array:
+    """Like `map_values`, for a linear `function`, which needs no repeated rows merged."""
+    if type(gradient) is RowSparse:
+        return gradient.with_values(function(gradient.values))
+    return map_values(engine, gradient, function)
+
+
+def values_of(engine: Engine, gradient: Array) -> Array:
+    """Return a dense array with all the non-zero values of a gradient."""
+    return engine.stored_values(gradient)[0] if engine.is_sparse(gradient) else gradient
+
+
+def zeros_for(engine: Engine, primal: Array) -> Array:
+    """Return the gradient of a leaf that the output does not depend on."""
+    if engine.is_sparse(primal):
+        values, rebuild = engine.stored_values(engine.stop_gradient(primal))
+        return rebuild(engine.zeros(shape_of(values), values))
+    return engine.zeros(shape_of(primal), primal)
+
+
+def combine(engine: Engine, operation: Operation, left: Any, right: Any) -> Array:
+    """Return `operation(left, right)`, one of `+ - * /`. It is sparse wherever zeros stay zero."""
+    left_sparse, right_sparse = engine.is_sparse(left), engine.is_sparse(right)
+    if not (left_sparse or right_sparse):
+        return operation(left, right)
+    if operation is operator.sub:
+        return combine(engine, operator.add, left, map_linear(engine, right, operator.neg))
+    if operation is operator.truediv and right_sparse:
+        return engine.to_dense(left) / engine.to_dense(right)
+    sparse, other = (left, right) if left_sparse else (right, left)
+    if operation is operator.add:
+        if shape_of(other):
+            return engine.add(left, right)
+        is_zero = isinstance(other, float) and other == 0
+        return sparse if is_zero else engine.to_dense(sparse) + other
+    if not shape_of(other):
+        return map_linear(engine, sparse, lambda values: operation(values, other))
+    values, others, rebuild = pair_values(engine, sparse, other)
+    return rebuild(operation(values, others))
+
+
+def pair_values(
+    engine: Engine, sparse: Array, other: Array
+) -> tuple[Array, Array, Callable[[Array], Array]]:
+    """Return the stored values of `sparse`, those of `other` in line, and a rebuilder."""
+    rows = sparse if type(sparse) is RowSparse else engine.as_rows(sparse)
+    if rows is None:
+        values, rebuild = engine.stored_values(sparse)
+        return values, engine.values_at(sparse, other), rebuild
+    other_rows = other if type(other) is RowSparse else engine.as_rows(other)
+    others = rows.rows_of(engine.to_dense(other) if other_rows is None else other_rows)
+    return rows.values, others, lambda values: engine.from_rows(rows.with_values(values))
+
+
+def update(engine: Engine, operation: Operation, holder: Arrays, index: int, other: Any) -> None:
+    """Set `holder[index]` to its `operation` with `other`, in its own memory if that is safe."""
+    if (
+        not engine.is_sparse(other)
+        and (isinstance(other, float) or other.dtype == holder[index].dtype)
+        and engine.can_overwrite(holder, index, other)
+    ):
+        holder[index] = _IN_PLACE[operation](holder[index], other)
+    else:
+        holder[index] = combine(engine, operation, holder[index], other)
+
+
+def scale_in_place(engine: Engine, holder: Arrays, index: int, scalar: Any) -> None:
+    """Multiply `holder[index]` by a `scalar_operand`."""
+    update(engine, operator.mul, holder, index, scalar_for(engine, scalar, holder[index]))

@@ -1,0 +1,177 @@
+"""`check_grads`: derivatives against finite differences, in every mix of modes.
+
+Each mode turns a function of flat lists into another, its derivative along random arrays. That one
+is checked against differences of the first, and then takes its place for the next order.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradvalve.engines.protocol import Arrays, FlatFunction
+from gradvalve.errors import NotDifferentiableError, StructureError
+from gradvalve.gradients.operands import cast, shape_of
+from gradvalve.gradients.primals import Primals
+from gradvalve.gradients.transforms import FlatCall
+from gradvalve.typing import Array, Tree
+
+_MODES = ("forward", "reverse")
+
+# One step size cannot suit every function. A right derivative agrees at one of these multiples of
+# the usual step, and a wrong one at none.
+_STEP_FACTORS = (1.0, 0.1, 10.0)
+
+
+def check_grads(
+    f: Callable[..., Tree],
+    args: Sequence[Tree],
+    order: int = 2,
+    *,
+    modes: Sequence[str] | None = None,
+    rtol: float | None = None,
+) -> None:
+    """Raise `AssertionError` unless the derivatives of `f(*args)` match finite differences.
+
+    Every mix of `"forward"` and `"reverse"` mode is checked, up to `order`. Where a rule has no
+    forward mode, that mode is left out, unless `modes` names it. `rtol` defaults to 1e-6 in
+    float64 and 2e-3 in float32. Choose a point away from kinks. Valves fail by design: they change
+    the gradient and not the function.
+
+    >>> import numpy as np
+    >>> check_grads(lambda x, y: np.sin(x) * y, (np.array([0.3, 0.8]), 2.0), order=3)
+    """
+    if not isinstance(args, (tuple, list)):
+        raise StructureError("check_grads: args must be a tuple, as in check_grads(f, (x,))")
+    if isinstance(order, bool) or not hasattr(order, "__index__") or order < 1:
+        raise StructureError(f"check_grads: order must be an int that is at least 1, not {order!r}")
+    if modes is not None and (not modes or any(mode not in _MODES for mode in modes)):
+        raise StructureError(f"check_grads: modes must be some of {_MODES}, not {modes!r}")
+    points = tuple(float(arg) if type(arg) is int else arg for arg in args)
+    primals = Primals([points], args, "check_grads")
+    call = FlatCall(primals, lambda trees: f(*trees[0]), "check_grads")
+    _Checker(primals, modes, rtol).check(lambda values: call(values)[0], order, ())
+
+
+class _Checker:
+    def __init__(self, primals: Primals, modes: Sequence[str] | None, rtol: float | None) -> None:
+        self.engine = engine = primals.engine
+        self.argument = primals.arguments[0]
+        self.modes = modes
+        self.rtol = rtol
+        self.random = np.random.default_rng(0)
+        self.points = [
+            engine.namespace.asarray(value) if type(value) is float else engine.stop_gradient(value)
+            for value in primals.values
+        ]
+        if any(map(engine.is_sparse, self.points)):
+            raise StructureError("check_grads: make sparse arguments dense, or close over them")
+
+    def check(self, function: FlatFunction, order: int, history: tuple[str, ...]) -> None:
+        outputs = function(self.points)
+        # The first order goes leaf by leaf: a large gradient must not hide a small wrong one.
+        leaves: Sequence[int | None] = [None] if history else range(len(self.points))
+        for mode in self.modes or _MODES:
+            try:
+                for leaf in leaves:
+                    self._compare(function, outputs, leaf, (*history, mode))
+            except NotDifferentiableError:
+                if mode == "forward" and self.modes is None:
+                    continue
+                raise
+            if order > 1:
+                if mode == "forward":
+                    derived = self._pushed(function, self._directions(None))
+                else:
+                    derived = self._pulled(function, [self._random_like(each) for each in outputs])
+                self.check(derived, order - 1, (*history, mode))
+
+    def _compare(
+        self, function: FlatFunction, outputs: Arrays, leaf: int | None, modes: tuple[str, ...]
+    ) -> None:
+        directions = self._directions(leaf)
+        weights = None
+        if modes[-1] == "forward":
+            found = self._host(self._pushed(function, directions)(self.points))
+        else:
+            heads = [self._random_like(output) for output in outputs]
+            gradients = self._host(self._pulled(function, heads)(self.points))
+            found, weights = gradients @ self._host(directions), self._host(heads)
+        epsilon = _epsilon([*self.points, *outputs])
+        rtol = self.rtol if self.rtol is not None else 1e-6 if epsilon < 1e-10 else 2e-3
+        misses = []
+        for factor in _STEP_FACTORS:
+            expected, noise = self._difference(function, directions, factor, epsilon)
+            allowed = rtol * np.abs(expected) + noise
+            if weights is not None:
+                expected, allowed = weights @ expected, np.linalg.norm(weights * allowed)
+            excess = np.ravel(np.abs(found - expected) - allowed)
+            if np.all(excess <= 0):
+                return
+            worst = int(np.argmax(excess))
+            misses.append((np.ravel(found)[worst], np.ravel(expected)[worst]))
+        place = ""
+        if leaf is not None:
+            place = f" by args{self.argument.structure.locate(self.argument.positions[leaf])}"
+        raise AssertionError(
+            f"check_grads: at order {len(modes)}, in {' over '.join(reversed(modes))} mode, the "
+            f"derivative{place} along a random direction is {misses[0][0]:.9g}, but finite "
+            f"differences give {misses[0][1]:.9g}"
+        )
+
+    def _difference(
+        self, function: FlatFunction, directions: Arrays, factor: float, epsilon: float
+    ) -> tuple[Any, Any]:
+        """Return a central difference, and how much of it rounding could account for."""
+        step = factor * epsilon ** (1 / 3)
+        pairs = list(zip(self.points, directions, strict=True))
+        above, below = (
+            self._host(function([point + signed * direction for point, direction in pairs]))
+            for signed in (step, -step)
+        )
+        # An output that is small by cancellation carries the rounding of its larger neighbours.
+        size = np.maximum(np.abs(above), np.abs(below))
+        size = size + (np.mean(size) if size.size else 0.0)
+        return (above - below) / (2 * step), 4 * epsilon * size / step
+
+    def _pushed(self, function: FlatFunction, directions: Arrays) -> FlatFunction:
+        return lambda points: self.engine.jvp(lambda p: (function(p), []), points, directions)[2]
+
+    def _pulled(self, function: FlatFunction, heads: Arrays) -> FlatFunction:
+        engine = self.engine
+
+        def gradients(points: Arrays) -> Arrays:
+            pullback = engine.vjp(lambda p: (function(p), []), points, once=True)[2]
+            return [
+                engine.zeros(shape_of(point), point) if part is None else engine.to_dense(part)
+                for part, point in zip(pullback(list(heads)), points, strict=True)
+            ]
+
+        return gradients
+
+    def _directions(self, leaf: int | None) -> Arrays:
+        """Return random directions, in one leaf or all, short enough not to cross zero."""
+        directions = []
+        for index, point in enumerate(self.points):
+            size = np.abs(self._host([point])).reshape(shape_of(point))
+            size = np.where((size > 0) & np.isfinite(size), np.minimum(size, np.sqrt(size)), 1.0)
+            directions.append(self._random_like(point, size if leaf in (None, index) else 0.0))
+        return directions
+
+    def _random_like(self, like: Array, size: Any = 1.0) -> Array:
+        shape = shape_of(like)
+        # Kept away from 0, where an element would go unchecked.
+        values = self.random.uniform(0.5, 1.5, shape) * self.random.choice((-1.0, 1.0), shape)
+        host = np.asarray(values * size, "float64" if like.dtype.itemsize > 4 else "float32")
+        return cast(self.engine, self.engine.from_numpy(host, like), like.dtype)
+
+    def _host(self, arrays: Arrays) -> Any:
+        parts = [self.engine.to_numpy(self.engine.stop_gradient(array)) for array in arrays]
+        return np.concatenate([np.ravel(part).astype("float64") for part in parts])
+
+
+def _epsilon(arrays: Arrays) -> float:
+    narrowest = min(array.dtype.itemsize for array in arrays)
+    if narrowest < 4:
+        raise StructureError("check_grads: half precision is too coarse to check. Use float64.")
+    return float(np.finfo("float32" if narrowest == 4 else "float64").eps)

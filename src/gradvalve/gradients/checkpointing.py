@@ -1,0 +1,42 @@
+"""`checkpoint`: trading a second forward pass for the memory of the first."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from gradvalve.engines import engine_named
+from gradvalve.engines.protocol import Arrays
+from gradvalve.gradients.packing import Frame, engine_of_call, take_arrays
+from gradvalve.gradients.transforms import named_after
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def checkpoint(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Return `f`, computed again in the backward pass in place of being stored.
+
+    `f` must give the same result the second time.
+
+    >>> import numpy as np, gradvalve as gv
+    >>> block = checkpoint(lambda x: np.sin(np.sin(x)))
+    >>> float(gv.grad(block)(0.0))
+    1.0
+    """
+
+    def recomputed(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+        found = engine_of_call((*args, *kwargs.values()))
+        engine = engine_named("numpy") if found is None else found
+        arrays, arguments = take_arrays(engine, (args, kwargs))
+        frames: list[Frame] = []
+
+        def flat(inputs: Arrays) -> Arrays:
+            positional, keywords = arguments.fill(inputs)
+            outputs, frame = take_arrays(engine, f(*positional, **keywords))
+            if not frames:
+                frames.append(frame)
+            return outputs
+
+        outputs = engine.checkpoint(flat, arrays)
+        return frames[0].fill(outputs)
+
+    return named_after(f, recomputed, "checkpoint")

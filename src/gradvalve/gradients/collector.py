@@ -1,0 +1,278 @@
+"""The collector: a sum of gradients that lives in one object, and never on the parameters."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
+
+from gradvalve.engines.protocol import Arrays, Recording
+from gradvalve.errors import NotDifferentiableError, StructureError, TraceError
+from gradvalve.gradients.grads import Grads
+from gradvalve.gradients.operands import conform, shape_of
+from gradvalve.gradients.primals import Primals
+from gradvalve.gradients.transforms import scalar_loss, sweep
+from gradvalve.gradients.weighted_sum import (
+    add_gradients,
+    checked_total,
+    checked_weight,
+    is_known_zero,
+)
+from gradvalve.typing import Array, Tree
+
+_BACKWARD = "GradientCollector.backward"
+_COLLECT = "GradientCollector.collect"
+
+
+class GradientCollector:
+    """Sums the gradients of losses by `params`.
+
+    Each `with` block starts from zero, and the calls inside it add up. With `accumulate=True` the
+    sum carries across blocks until `zero()`. Compute the loss inside the block. A call that raises
+    leaves the sum as it was. Half-precision gradients are summed in float32.
+
+    Collectors nest. One belongs to one thread at a time, and to one side of `jit`: a compiled
+    step makes its own.
+
+    >>> import numpy as np, gradvalve as gv
+    >>> x = gv.Variable(np.arange(4.0))
+    >>> with GradientCollector(x) as gc:
+    ...     loss = gc.backward(2 * np.dot(x, x))
+    >>> gc.grads[x]
+    array([ 0.,  4.,  8., 12.])
+    """
+
+    def __init__(self, params: Tree, *, accumulate: bool = False) -> None:
+        self._params = params
+        self._accumulate = accumulate
+        self._primals = _trainable(params)
+        self._home = self._primals.engine.compilation()
+        self._recording: Recording | None = None
+        self._is_closed = False
+        self._has_used_values = False
+        self._is_stale = False
+        self._reset()
+
+    def __enter__(self) -> Self:
+        self._require_home()
+        if self._recording is not None:
+            raise TraceError("GradientCollector: its block is already open. Nest a new collector.")
+        # The tree is read again, since a layer may have been frozen or replaced since.
+        self._adopt(self._params, keep_sum=self._accumulate)
+        self._recording = self._primals.engine.record(self._primals.values)
+        self._is_closed = False
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        recording, self._recording = self._recording, None
+        self._is_closed = not self._accumulate
+        if recording is not None:
+            recording.close()
+
+    @property
+    def params(self) -> Tree:
+        """What is differentiated. Assign the new tree after each step on plain arrays."""
+        return self._params
+
+    @params.setter
+    def params(self, params: Tree) -> None:
+        self._require_home()
+        self._adopt(params, keep_sum=True, must_keep=not self._is_closed)
+        self._has_used_values = self._is_stale = False
+        if self._recording is not None:
+            self._recording.close()
+            self._recording = self._primals.engine.record(self._primals.values)
+
+    @property
+    def grads(self) -> Grads:
+        """The sum so far. Later calls do not change a `Grads` that was handed out.
+
+        Until the next call it is the collector's own, so `gc.grads[key] *= 0.5` changes the sum.
+        """
+        self._require_home()
+        if self._handed_out is None:
+            argument = self._primals.arguments[0]
+            self._handed_out = argument.grads(self._sums, widen=True, owners=argument.leaves)
+            self._sums = []
+        return self._handed_out
+
+    @grads.setter
+    def grads(self, grads: Tree) -> None:
+        # Python assigns after `gc.grads *= 0.5`.
+        current = self.grads
+        if grads is not current:
+            partners = current._partners(grads, "GradientCollector.grads")
+            self._handed_out = current._with(list(partners.values()))
+
+    def backward(
+        self, loss: Array, head: Array | None = None, *, weight: Any = 1.0, retain: bool = False
+    ) -> Array:
+        """Add `weight` times the gradient of `loss`, and return the plain loss.
+
+        A loss that is not a scalar needs a `head` of its shape. The graph that was walked is freed
+        unless `retain`. A call of weight 0 adds nothing, even if its loss is NaN.
+        """
+        self._require_home()
+        if self._recording is None:
+            raise TraceError(
+                f"{_BACKWARD}: the collector's block is not open. Compute the loss and call "
+                "backward inside `with gv.GradientCollector(params) as gc:`."
+            )
+        weight = checked_weight(self._primals.engine, weight, _BACKWARD)
+        return self._backward(self._recording, loss, head, weight, retain, _BACKWARD)
+
+    def collect(
+        self, f: Callable[..., Array], *args: Any, weight: Any = 1.0, **kwargs: Any
+    ) -> Array:
+        """Add `weight` times the gradient of `f(params, *args)`, and return the plain loss.
+
+        Unlike `backward`, this also works on plain arrays, and so on every engine.
+
+        >>> import numpy as np
+        >>> with GradientCollector({"w": np.array([1.0, 2.0])}) as gc:
+        ...     loss = gc.collect(lambda params, x: params["w"] @ x, np.array([3.0, 4.0]))
+        >>> gc.grads["w"]
+        array([3., 4.])
+        """
+        self._require_home()
+        self._require_fresh()
+        primals, engine = self._primals, self._primals.engine
+        weight = checked_weight(engine, weight, _COLLECT)
+        if all(map(engine.is_parameter, primals.values)):
+            recording = self._recording or engine.record(primals.values)
+            try:
+                loss = f(self._params, *args, **kwargs)
+                return self._backward(recording, loss, None, weight, False, _COLLECT)
+            finally:
+                if recording is not self._recording:
+                    recording.close()
+        head = None if is_known_zero(engine, weight) else 1.0
+        value, _, gradients = sweep(
+            primals, lambda trees: f(trees[0], *args, **kwargs), _COLLECT, head=head, detach=True
+        )
+        if head is not None:
+            self._add(gradients, weight, _COLLECT)
+        self._has_used_values = True
+        return value
+
+    def mean(self) -> Grads:
+        """Return the sum over the total weight, which must not be 0."""
+        total = checked_total(self._primals.engine, self._weight, "GradientCollector.mean")
+        return self.grads / total
+
+    def zero(self) -> None:
+        """Drop the sum and the weight, whatever they hold."""
+        self._require_home()
+        self._reset()
+        self._is_closed = False
+
+    def _backward(
+        self, recording: Recording, loss: Any, head: Any, weight: Any, retain: bool, caller: str
+    ) -> Array:
+        engine = self._primals.engine
+        if type(loss) in (int, float):
+            raise _unconnected_error(caller)
+        if head is None or not engine.is_floating(loss):
+            loss, head = scalar_loss(engine, loss, caller), 1.0
+        loss = engine.read(loss)
+        head = engine.to_dense(conform(engine, head, loss, caller, "the head"))
+        if is_known_zero(engine, weight):
+            return engine.stop_gradient(loss)
+        value, gradients = recording.backward(loss, head, retain=retain)
+        self._add(gradients, weight, caller)
+        return value
+
+    def _add(self, gradients: Arrays, weight: Any, caller: str) -> None:
+        if all(gradient is None for gradient in gradients):
+            raise _unconnected_error(caller)
+        self._take_back()
+        add_gradients(self._primals.engine, self._sums, gradients, weight)
+        self._weight = self._weight + weight
+        self._is_empty = False
+
+    def _take_back(self) -> None:
+        """Go on from the `Grads` handed out. If it is still held, its arrays are not written to."""
+        grads, self._handed_out = self._handed_out, None
+        if grads is not None:
+            self._sums = [
+                None if grads._is_unreached(slot) else grads._store[slot]
+                for slot in self._primals.arguments[0].positions
+            ]
+
+    def _reset(self) -> None:
+        self._sums: Arrays = [None] * len(self._primals.values)
+        self._handed_out: Grads | None = None
+        self._weight: Any = 0.0
+        self._is_empty = True
+        self._is_stale = self._has_used_values
+
+    def _adopt(self, params: Tree, *, keep_sum: bool, must_keep: bool = True) -> None:
+        primals = _trainable(params)
+        keep_sum = keep_sum and not self._is_empty
+        if keep_sum and not _correspond(self._primals, primals):
+            if must_keep:
+                raise StructureError(
+                    "GradientCollector: the parameters have changed in structure or shape since "
+                    "this sum began. Call zero() first."
+                )
+            keep_sum = False
+        if keep_sum:
+            self._take_back()
+        self._params, self._primals = params, primals
+        if not keep_sum:
+            self._reset()
+
+    def _require_home(self) -> None:
+        if self._primals.engine.compilation() != self._home:
+            raise TraceError(
+                "GradientCollector: it was made on the other side of a compiled or traced "
+                "function, where its sum would go stale. Make the collector inside the function, "
+                "and return gc.grads."
+            )
+
+    def _require_fresh(self) -> None:
+        if self._is_closed:
+            raise TraceError(
+                f"{_COLLECT}: the collector's block has ended. Open another, call zero(), or make "
+                "the collector with accumulate=True to go on adding."
+            )
+        if self._is_stale:
+            raise TraceError(
+                f"{_COLLECT}: this is a second sum at the same plain arrays, which no optimizer "
+                "updates in place. Assign gc.params = new_params first, or make a new collector."
+            )
+
+
+def _trainable(params: Tree) -> Primals:
+    """Return the leaves of `params` that want a gradient."""
+    primals = Primals([params], (), "GradientCollector")
+    argument, engine = primals.arguments[0], primals.engine
+    if any(map(engine.is_frozen, primals.values)):
+        leaves = argument.leaves
+        argument.positions = [p for p in argument.positions if not engine.is_frozen(leaves[p])]
+        primals.values = argument.values()
+    if not primals.values:
+        raise NotDifferentiableError(
+            "GradientCollector: no parameter requires a gradient. Call requires_grad_() on one."
+        )
+    return primals
+
+
+def _correspond(old: Primals, new: Primals) -> bool:
+    before, after = old.arguments[0], new.arguments[0]
+    return (
+        old.engine is new.engine
+        and before.structure.paths() == after.structure.paths()
+        and before.positions == after.positions
+        and list(map(shape_of, old.values)) == list(map(shape_of, new.values))
+    )
+
+
+def _unconnected_error(caller: str) -> TraceError:
+    return TraceError(
+        f"{caller}: the loss depends on none of the collector's parameters. Compute it from them "
+        "inside the block, and look for a stop_gradient, .item() or no_grad on the way."
+    )

@@ -1,0 +1,98 @@
+"""`jit`: one function, compiled by whichever engine's arrays it is called with."""
+
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+
+from gradvalve.engines import engine_named, engine_of_leaf
+from gradvalve.engines.protocol import Engine
+from gradvalve.errors import EngineError
+from gradvalve.gradients.packing import engine_of_call, foreign_result_error
+from gradvalve.gradients.transforms import named_after
+from gradvalve.tree import flatten
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class Compiled(Generic[Parameters, Result]):
+    """A function compiled by `jit`."""
+
+    def __init__(self, function: Callable[Parameters, Result]) -> None:
+        named_after(function, self, "jit")
+        self._function = function
+        self._by_engine: dict[Engine | None, Any] = {}
+        self._derived: dict[Hashable, Compiled[..., Any]] = {}
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        return self._compiled(args, kwargs)(*args, **kwargs)  # type: ignore[no-any-return]
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Result]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    @property
+    def compilations(self) -> int:
+        """How many times it has been compiled, with its backward pass for `accumulate` too."""
+        parts = (*self._by_engine.values(), *self._derived.values())
+        return sum(part.compilations for part in parts)
+
+    def describe(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+        """Return the kernels, the memory and any op that runs through NumPy, for this call."""
+        compiled = self._compiled(args, kwargs)
+        if not hasattr(compiled, "describe"):
+            raise EngineError("describe: only the built-in engine describes its compiled code")
+        return compiled.describe(*args, **kwargs)
+
+    def _derive(
+        self, key: Hashable, build: Callable[[Callable[..., Any]], Callable[..., Any]]
+    ) -> "Compiled[..., Any]":
+        """Return `build(function)` compiled, and keep it for as long as this one lives."""
+        if key not in self._derived:
+            self._derived.setdefault(key, Compiled(build(self._function)))
+        return self._derived[key]
+
+    def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        engine = engine_of_call((*args, *kwargs.values()) if kwargs else args)
+        compiled = self._by_engine.get(engine)
+        if compiled is None:
+            if engine is None:
+                compiled = engine_named("numpy").jit(_refusing_frameworks(self._function))
+            else:
+                compiled = engine.jit(self._function)
+            compiled = self._by_engine.setdefault(engine, compiled)
+        return compiled
+
+    def __repr__(self) -> str:
+        return f"jit({self._function!r})"
+
+
+def jit(f: Callable[Parameters, Result]) -> Compiled[Parameters, Result]:
+    """Return `f` compiled: native code on NumPy, `torch.compile` on PyTorch, `jax.jit` on JAX.
+
+    The built-in engine compiles once for each tree structure, shapes and dtypes. Python floats
+    among the arguments are inputs; ints, bools and strings are constants. `Variable`s are read and
+    assigned on every call, and other captured values are fixed at the first.
+
+    >>> import numpy as np
+    >>> scaled = jit(lambda x, factor: factor * x)
+    >>> scaled(np.ones(2), 2.0), scaled(np.ones(2), 3.0), scaled.compilations
+    (array([2., 2.]), array([3., 3.]), 1)
+    """
+    return Compiled(f)
+
+
+def _refusing_frameworks(function: Callable[..., Any]) -> Callable[..., Any]:
+    """With no array to choose by, a framework's work would be run once and then never again."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        for owner in map(engine_of_leaf, flatten(result)[0]):
+            if owner is not None and not owner.is_built_in:
+                raise foreign_result_error(engine_named("numpy"), owner, "jit")
+        return result
+
+    return named_after(function, guarded, "jit")

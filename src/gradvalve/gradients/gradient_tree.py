@@ -1,0 +1,260 @@
+"""The container half of `Grads`: a tree of gradients that is read and written part by part.
+
+An array is handed out for `g[key] *= 0.5` only once nothing else holds it; a shared one is copied
+first. So a write reaches this tree and no other.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, Self
+
+from gradvalve.containers import Container
+from gradvalve.engines import engine_of, engine_of_leaf, share_containers
+from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.errors import NotDifferentiableError, StructureError
+from gradvalve.gradients.arithmetic import map_values
+from gradvalve.gradients.layout import Layout, Passport, find_slots, require_same_value
+from gradvalve.gradients.operands import (
+    complex_error,
+    conform,
+    describe,
+    is_complex,
+    is_number,
+    require_own,
+    shape_of,
+)
+from gradvalve.sparse import RowSparse
+from gradvalve.tree import flatten, flatten_like
+from gradvalve.typing import Array, Tree
+
+
+class GradientTree:
+    """Gradients in the containers of the parameters that they belong to."""
+
+    _layout: Layout
+    _store: Arrays
+    _unreached: frozenset[int]
+    """The slots that the loss never reached. A hint: later arithmetic may have filled them."""
+
+    def __init__(self, tree: Tree) -> None:
+        if isinstance(tree, GradientTree):
+            self._start(tree._layout, list(tree._store), tree._unreached)
+            return
+        leaves, structure = flatten(tree)
+        engine = engine_of(leaves, "Grads", structure)
+        slots, owners = find_slots(engine, leaves)
+        like = next((leaf for leaf in leaves if engine.is_floating(leaf)), None)
+        store = [_as_gradient(engine, leaf, like) for leaf in leaves]
+        for position, leaf in enumerate(leaves):
+            if is_complex(leaf):
+                raise complex_error("Grads", structure.locate(position))
+            if slots[position] != position:
+                store[position] = None
+        if all(value is None for value in store) and any(leaf is not None for leaf in leaves):
+            raise NotDifferentiableError("Grads: no leaf is floating point. Cast them to a float.")
+        self._start(Layout(structure.mirror(), slots, owners), store, frozenset())
+
+    def _start(self, layout: Layout, store: Arrays, unreached: frozenset[int]) -> None:
+        share_containers()
+        object.__setattr__(self, "_layout", layout)
+        object.__setattr__(self, "_store", store)
+        object.__setattr__(self, "_unreached", unreached)
+
+    @classmethod
+    def _assemble(cls, layout: Layout, store: Arrays, unreached: frozenset[int]) -> Self:
+        gradients = object.__new__(cls)
+        gradients._start(layout, store, unreached)
+        return gradients
+
+    @property
+    def tree(self) -> Tree:
+        """The plain container of arrays. A tied parameter's gradient is at each of its places."""
+        return self._layout.structure.unflatten([self._store[s] for s in self._layout.slots])
+
+    def keys(self) -> list[Hashable]:
+        """Return the keys, field names or indices of the outermost container."""
+        return self._layout.keys()
+
+    def values(self) -> list[Any]:
+        """Return its parts: a `Grads` for each subtree and an array for each leaf."""
+        if self._layout.structure.is_leaf:
+            return [self._hand_out(self._layout)]
+        return [self[key] for key in self._layout.keys()]  # noqa: SIM118 (no mapping)
+
+    def items(self) -> list[tuple[Hashable, Any]]:
+        """Return its keys with its parts. The key of a lone array is `()`."""
+        keys = [()] if self._layout.structure.is_leaf else self.keys()
+        return list(zip(keys, self.values(), strict=True))
+
+    def __len__(self) -> int:
+        node = self._layout.structure.node
+        return 1 if node is None else len(node[2])
+
+    def __iter__(self) -> Iterator[Any]:
+        node = self._layout.structure.node
+        return iter(self.keys() if node is not None and node[0].is_mapping else self.values())
+
+    def __contains__(self, key: Any) -> bool:
+        try:
+            self._layout.part(key)
+        except LookupError:
+            return False
+        return True
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._hand_out(self._layout.part(key))
+
+    def __setitem__(self, key: Any, value: Tree) -> None:
+        part = self._assemble(self._layout.part(key), self._store, self._unreached)
+        caller, engine = "Grads.__setitem__", self._engine()
+        partners = part._partners(value, caller)
+        replacements = {
+            slot: conform(engine, partner, self._store[slot], caller, "the value")
+            for slot, partner in partners.items()
+        }
+        for slot, replacement in replacements.items():
+            self._store[slot] = replacement
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not self._has_field(name):
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute {name!r}")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not self._has_field(name):
+            raise AttributeError(f"cannot set {name!r}: replace a part with grads[key] = value")
+        self[name] = value
+
+    def __copy__(self) -> Self:
+        return self._assemble(self._layout, list(self._store), self._unreached)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # The parameters are only keys, and a copy is still looked up by the originals.
+        engine = self._engine()
+        copies = [map_values(engine, gradient, engine.copy) for gradient in self._gradients()]
+        return self._with(copies)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), self.tree, self._layout.ties)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.tree!r})"
+
+    def _has_field(self, name: str) -> bool:
+        node = self._layout.structure.node
+        return node is not None and node[0].has_attributes and name in self.keys()
+
+    def _engine(self) -> Engine:
+        return engine_of(self._store, "Grads")
+
+    def _slots(self) -> list[int]:
+        """Return the slot of each gradient, a tied one once."""
+        return [slot for slot in self._layout.distinct if self._store[slot] is not None]
+
+    def _gradients(self) -> Arrays:
+        return [self._store[slot] for slot in self._slots()]
+
+    def _with(self, gradients: Arrays, unreached: frozenset[int] | None = None) -> Self:
+        """Return a tree like this one that holds `gradients`, in the order of `_slots`."""
+        store: Arrays = [None] * len(self._store)
+        for slot, gradient in zip(self._slots(), gradients, strict=True):
+            store[slot] = gradient
+        flags = self._unreached if unreached is None else unreached
+        return self._assemble(self._layout, store, flags)
+
+    def _hand_out(self, part: Layout) -> Any:
+        if not part.structure.is_leaf:
+            return self._assemble(part, self._store, self._unreached)
+        return self._unshared(part.slots[0])
+
+    def _unshared(self, slot: int) -> Array:
+        """Return the gradient in `slot` such that writing to it changes nothing outside."""
+        engine = engine_of_leaf(self._store[slot])
+        if (
+            engine is None
+            or type(self._store[slot]) is RowSparse
+            or engine.can_overwrite(self._store, slot)
+        ):
+            return self._store[slot]
+        copied = [map_values(engine, self._store[slot], engine.copy)]
+        # A copy made under a trace belongs to that trace, and must not outlive it here.
+        if engine.can_overwrite(copied, 0):
+            self._store[slot] = copied[0]
+        return copied[0]
+
+    def _is_unreached(self, slot: int) -> bool:
+        if slot not in self._unreached:
+            return False
+        engine, gradient = self._engine(), self._store[slot]
+        if engine.is_sparse(gradient) or not engine.is_concrete(gradient):
+            return False
+        return bool(engine.namespace.all(gradient == 0))
+
+    def _partners(self, other: Tree, caller: str) -> dict[int, Array]:
+        """Return, for the slot of each gradient, the leaf of `other` at the same place."""
+        layout, engine = self._layout, self._engine()
+        if isinstance(other, GradientTree):
+            layout.structure.require_match(other._layout.structure, caller)
+            layout.require_compatible(other._layout, caller)
+            leaves = [other._store[slot] for slot in other._layout.slots]
+        else:
+            leaves = flatten_like(layout.structure, other, caller)
+        partners: dict[int, Array] = {}
+        for position, (slot, leaf) in enumerate(zip(layout.slots, leaves, strict=True)):
+            gradient = self._store[slot]
+            if gradient is None:
+                if not _is_gradient(engine, leaf) or engine.is_frozen(leaf):
+                    continue
+            elif leaf is not None and shape_of(leaf) == shape_of(gradient):
+                if is_number(leaf):
+                    leaf = engine.scalar(float(leaf), gradient)
+                elif engine_of_leaf(leaf) is not engine or is_complex(leaf):
+                    require_own(engine, leaf, caller, layout.structure.locate(position))
+                if slot not in partners:
+                    partners[slot] = engine.read(leaf)
+                else:
+                    first = layout.slots.index(slot)
+                    require_same_value(engine, leaves, first, position, layout.structure, caller)
+                continue
+            raise StructureError(
+                f"{caller}: the trees differ at {layout.structure.locate(position)}: expected "
+                f"{describe(gradient)}, found {describe(leaf)}. Leaves never broadcast."
+            )
+        return partners
+
+
+class GradientContainer(Container):
+    """Lets a `Grads` pass through transforms: its one child is its plain tree."""
+
+    kind: type[GradientTree]
+
+    def open(self, node: GradientTree) -> tuple[Iterable[Any], Hashable]:
+        return (node.tree,), Passport(node._layout, node._unreached)
+
+    def rebuild(self, layout: Passport, children: list[Any]) -> GradientTree:
+        leaves, structure = flatten(children[0])
+        if len(leaves) != layout.size:
+            return _restore(self.kind, children[0], None)
+        slots = list(range(len(leaves)) if layout.ties is None else layout.ties)
+        store = [leaf if slots[p] == p else None for p, leaf in enumerate(leaves)]
+        return self.kind._assemble(Layout(structure, slots, layout.owners), store, layout.unreached)
+
+    def mirror(self, layout: Any) -> None:
+        return None
+
+
+def _restore(kind: type[GradientTree], tree: Tree, ties: tuple[int, ...] | None) -> GradientTree:
+    leaves, structure = flatten(tree)
+    slots = list(range(len(leaves)) if ties is None else ties)
+    return kind._assemble(Layout(structure, slots), leaves, frozenset())
+
+
+def _is_gradient(engine: Engine, leaf: Any) -> bool:
+    return type(leaf) is RowSparse or engine.is_floating(leaf)
+
+
+def _as_gradient(engine: Engine, leaf: Any, like: Array | None) -> Array | None:
+    if _is_gradient(engine, leaf):
+        return engine.read(leaf)
+    if not isinstance(leaf, float):
+        return None
+    return engine.namespace.asarray(leaf) if like is None else engine.scalar(leaf, like)

@@ -1,0 +1,267 @@
+"""Gradients as values: a whole tree of them behaves as one vector."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+from gradvalve.containers import register
+from gradvalve.engines import engine_of, engine_of_leaf
+from gradvalve.engines.protocol import Arrays
+from gradvalve.errors import StructureError
+from gradvalve.gradients import norms
+from gradvalve.gradients.arithmetic import Operation, combine, map_linear, update
+from gradvalve.gradients.gradient_tree import GradientContainer, GradientTree
+from gradvalve.gradients.operands import (
+    Place,
+    bound_operand,
+    cast,
+    conform,
+    describe,
+    is_number,
+    require_own,
+    scalar_for,
+    scalar_operand,
+    shape_of,
+)
+from gradvalve.typing import Array, Tree
+
+_CALLERS = {
+    operator.add: "Grads +",
+    operator.sub: "Grads -",
+    operator.mul: "Grads *",
+    operator.truediv: "Grads /",
+}
+
+
+class Grads(GradientTree):
+    """A tree of gradients that behaves as one vector. Its operations are differentiable.
+
+    Index it like the container that it mirrors, or by a parameter. A subtree is a `Grads` that
+    shares this one's gradients, as a nested dict would. `+ - * /` take a number, or a `Grads` or
+    tree of the same structure and shapes. Their in-place forms reuse an array's memory only if
+    nothing else holds it. A tied parameter counts once, and a leaf that is not floating point is
+    `None`.
+
+    >>> import numpy as np
+    >>> g = Grads({"w": np.array([3.0, 0.0]), "b": np.array([4.0])})
+    >>> float(g.norm())
+    5.0
+    >>> (g + 2 * g)["w"]
+    array([9., 0.])
+    """
+
+    # NumPy then leaves `scalar * grads` to the reflected operators.
+    __array_ufunc__ = None
+
+    def __add__(self, other: Tree) -> Self:
+        return self._combine(operator.add, other)
+
+    def __sub__(self, other: Tree) -> Self:
+        return self._combine(operator.sub, other)
+
+    def __mul__(self, other: Tree) -> Self:
+        return self._combine(operator.mul, other)
+
+    def __truediv__(self, other: Tree) -> Self:
+        return self._combine(operator.truediv, other)
+
+    def __radd__(self, other: Tree) -> Self:
+        # `sum` starts from 0. Sharing the arrays is safe: shared ones are never written to.
+        if isinstance(other, int) and other == 0:
+            return self.__copy__()
+        return self._combine(operator.add, other)
+
+    def __rsub__(self, other: Tree) -> Self:
+        return self._combine(operator.sub, other, reflected=True)
+
+    def __rmul__(self, other: Tree) -> Self:
+        return self._combine(operator.mul, other)
+
+    def __rtruediv__(self, other: Tree) -> Self:
+        return self._combine(operator.truediv, other, reflected=True)
+
+    def __iadd__(self, other: Tree) -> Self:
+        return self._update(operator.add, other)
+
+    def __isub__(self, other: Tree) -> Self:
+        return self._update(operator.sub, other)
+
+    def __imul__(self, other: Tree) -> Self:
+        return self._update(operator.mul, other)
+
+    def __itruediv__(self, other: Tree) -> Self:
+        return self._update(operator.truediv, other)
+
+    def __neg__(self) -> Self:
+        engine = self._engine()
+        return self._with([map_linear(engine, part, operator.neg) for part in self._gradients()])
+
+    def map(self, fn: Callable[..., Array], *others: Tree) -> Self:
+        """Return `fn` of each gradient and the leaves at its place in `others`.
+
+        A sparse gradient is passed as it is.
+
+        >>> import numpy as np
+        >>> Grads([np.array([-2.0, 3.0])]).map(np.sign)
+        Grads([array([-1.,  1.])])
+        """
+        columns = [self._partners(other, "Grads.map") for other in others]
+        results = []
+        for slot in self._slots():
+            result = fn(self._store[slot], *[column[slot] for column in columns])
+            results.append(self._mapped(slot, result, "Grads.map"))
+        return self._with(results)
+
+    def map_(self, fn: Callable[..., Array], *others: Tree) -> Self:
+        """Like `map`, in place. `fn` keeps shapes, and may write to its first argument.
+
+        Each gradient is replaced before the next is touched, so that there is never a second
+        copy of them all. If `fn` raises, those before it stay replaced.
+        """
+        caller, engine = "Grads.map_", self._engine()
+        columns = [self._partners(other, caller) for other in others]
+        for slot in self._slots():
+            result = fn(self._unshared(slot), *[column[slot] for column in columns])
+            role = Place("the result", self._layout.structure, self._layout.slots.index(slot))
+            self._store[slot] = conform(engine, result, self._store[slot], caller, role)
+        return self
+
+    def norm(self) -> Array:
+        """Return the Euclidean norm over all leaves, in at least single precision."""
+        return norms.norm(self._engine(), self._gradients_or_zero())
+
+    def dot(self, other: Tree) -> Array:
+        """Return the inner product with a `Grads` or tree of the same structure."""
+        if self._adopts_ties(other):
+            return other.dot(self)
+        engine, gradients = self._engine(), self._gradients_or_zero()
+        partners = self._partners(other, "Grads.dot")
+        return norms.dot(engine, gradients, list(partners.values()) or gradients)
+
+    def isfinite(self) -> Array:
+        """Return whether no leaf holds a NaN or an infinity, as a boolean with no axes."""
+        return norms.all_finite(self._engine(), self._gradients_or_zero())
+
+    def clip_by_norm(self, max_norm: Any) -> Self:
+        """Return these gradients, scaled down together if their norm is above `max_norm`.
+
+        A norm that is not finite raises `NonFiniteError`. Under `vmap` or a framework's compiler,
+        where nothing can raise, every element becomes NaN.
+
+        >>> import numpy as np
+        >>> Grads([np.array([6.0, 8.0])]).clip_by_norm(5.0)
+        Grads([array([3., 4.])])
+        """
+        caller, engine = "Grads.clip_by_norm", self._engine()
+        limit = bound_operand(engine, max_norm, caller, "max_norm")
+        return self._with(norms.clip_by_norm(engine, self._gradients(), limit, caller))
+
+    def clip_by_value(self, max_value: Any) -> Self:
+        """Return these gradients with every element between `-max_value` and `max_value`."""
+        engine = self._engine()
+        limit = bound_operand(engine, max_value, "Grads.clip_by_value", "max_value")
+        return self._with(norms.clip_by_value(engine, self._gradients(), limit))
+
+    def flatten(self) -> Array:
+        """Return all the elements as one dense vector, a tied parameter's once.
+
+        >>> import numpy as np
+        >>> g = Grads({"w": np.ones((1, 2)), "b": np.zeros(1)})
+        >>> g.flatten()
+        array([0., 1., 1.])
+        >>> g.unflatten(np.arange(3.0))["w"]
+        array([[1., 2.]])
+        """
+        engine = self._engine()
+        xp = engine.namespace
+        parts = [xp.reshape(engine.to_dense(part), (-1,)) for part in self._gradients()]
+        if any(part.dtype != parts[0].dtype for part in parts):
+            is_double = any(part.dtype.itemsize > 4 for part in parts)
+            parts = [cast(engine, part, xp.float64 if is_double else xp.float32) for part in parts]
+        return xp.concat(parts) if parts else xp.zeros((0,))
+
+    def unflatten(self, vector: Array) -> Self:
+        """Return the `Grads` of these shapes and dtypes whose `flatten()` is `vector`."""
+        engine, gradients = self._engine(), self._gradients()
+        require_own(engine, vector, "Grads.unflatten", "the vector")
+        sizes = [math.prod(shape_of(gradient)) for gradient in gradients]
+        if shape_of(vector) != (sum(sizes),):
+            raise StructureError(
+                f"Grads.unflatten: the vector has shape {shape_of(vector)}, but these gradients "
+                f"flatten to shape ({sum(sizes)},)"
+            )
+        # An optimizer such as SciPy's goes on writing to its vector.
+        vector, start, parts = engine.copy(engine.read(vector)), 0, []
+        for gradient, size in zip(gradients, sizes, strict=True):
+            part = engine.namespace.reshape(vector[start : start + size], shape_of(gradient))
+            parts.append(cast(engine, part, gradient.dtype))
+            start += size
+        return self._with(parts, frozenset())
+
+    def assign_to(self, module: Tree) -> None:
+        """Set `.grad` on a PyTorch module or tree of parameters, for `torch.optim`.
+
+        It is `None` where the loss never reached, so that the optimizer skips that parameter.
+        """
+        caller, engine = "Grads.assign_to", self._engine()
+        for slot, parameter in self._partners(module, caller).items():
+            engine.set_grad(parameter, None if self._is_unreached(slot) else self._store[slot])
+
+    def _gradients_or_zero(self) -> Arrays:
+        return self._gradients() or [self._engine().namespace.zeros(())]
+
+    def _mapped(self, slot: int, result: Any, caller: str) -> Array:
+        engine = engine_of([self._store[slot]], caller)
+        if engine_of_leaf(result) is engine:
+            return engine.read(result)
+        if is_number(result):
+            return engine.scalar(float(result), self._store[slot])
+        raise StructureError(
+            f"{caller}: the function must return {engine.name} arrays, but gave "
+            f"{describe(result)} at {self._layout.locate(slot)}"
+        )
+
+    def _adopts_ties(self, other: Tree) -> bool:
+        """Whether `other` knows of tied parameters that this one, made from a plain tree, lacks."""
+        return (
+            isinstance(other, Grads)
+            and len(other._layout.distinct) < len(other._layout.slots)
+            and len(self._layout.distinct) == len(self._layout.slots)
+        )
+
+    def _operands(self, other: Tree, caller: str) -> dict[int, Any]:
+        """Return what to combine with the gradient in each slot, having checked all of it."""
+        is_array = engine_of_leaf(other) is not None
+        if not (is_number(other) or (is_array and not shape_of(other))):
+            return self._partners(other, caller)
+        engine = self._engine()
+        scalar = scalar_operand(engine, other, caller, "the operand")
+        return {slot: scalar_for(engine, scalar, self._store[slot]) for slot in self._slots()}
+
+    def _combine(self, operation: Operation, other: Tree, reflected: bool = False) -> Self:
+        if self._adopts_ties(other):
+            return other._combine(operation, self, not reflected)  # type: ignore[no-any-return]
+        engine, results = self._engine(), []
+        for slot, operand in self._operands(other, _CALLERS[operation]).items():
+            pair = (operand, self._store[slot]) if reflected else (self._store[slot], operand)
+            results.append(combine(engine, operation, *pair))
+        return self._with(results, self._unreached_with(other))
+
+    def _update(self, operation: Operation, other: Tree) -> Self:
+        if self._adopts_ties(other):
+            return self._combine(operation, other)
+        engine = self._engine()
+        for slot, operand in self._operands(other, _CALLERS[operation]).items():
+            update(engine, operation, self._store, slot, operand)
+        object.__setattr__(self, "_unreached", self._unreached_with(other))
+        return self
+
+    def _unreached_with(self, other: Tree) -> frozenset[int]:
+        if not self._unreached or not isinstance(other, Grads):
+            return self._unreached
+        pairs = zip(self._layout.slots, other._layout.slots, strict=True)
+        return self._unreached & {slot for slot, partner in pairs if partner in other._unreached}
+
+
+register(GradientContainer(Grads))

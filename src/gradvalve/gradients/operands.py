@@ -1,0 +1,139 @@
+"""Bringing what a user passes beside an array (a head, a scale, a weight) into line with it."""
+
+from typing import Any
+
+import numpy as np
+
+from gradvalve.engines import engine_of_leaf
+from gradvalve.engines.protocol import Engine
+from gradvalve.errors import EngineError, NotDifferentiableError, StructureError
+from gradvalve.tree import Structure
+from gradvalve.typing import Array, Shape
+
+
+class Place:
+    """Names a leaf in an error message. The path is worked out only if there is one."""
+
+    def __init__(self, role: str, structure: Structure, position: int) -> None:
+        self.role = role
+        self.structure = structure
+        self.position = position
+
+    def __str__(self) -> str:
+        if self.structure.is_leaf:
+            return self.role
+        return f"{self.role} at {self.structure.locate(self.position)}"
+
+
+Role = str | Place
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is a real scalar of Python or NumPy, which every engine can take."""
+    return isinstance(value, (int, float, np.integer, np.floating))
+
+
+def is_complex(leaf: Any) -> bool:
+    """Whether `leaf` is a complex number or array."""
+    dtype = getattr(leaf, "dtype", None)
+    if dtype is None:
+        return isinstance(leaf, complex)
+    return getattr(dtype, "kind", None) == "c" or getattr(dtype, "is_complex", False) is True
+
+
+def complex_error(caller: str, place: Role) -> NotDifferentiableError:
+    """Return the error for a complex array where a gradient is concerned."""
+    return NotDifferentiableError(
+        f"{caller}: found a complex value at {place}, and only real ones are differentiable. "
+        "Hold the real and imaginary parts as two real arrays."
+    )
+
+
+def shape_of(value: Any) -> Shape:
+    """Return the shape of an array, or `()` for a number."""
+    return tuple(getattr(value, "shape", ()))
+
+
+def describe(value: Any) -> str:
+    """Return a few words on a value for an error message."""
+    engine = engine_of_leaf(value)
+    if engine is None:
+        return "None" if value is None else f"a {type(value).__name__}"
+    return f"a {engine.name} array of shape {shape_of(value)} and dtype {value.dtype}"
+
+
+def cast(engine: Engine, array: Array, dtype: Any) -> Array:
+    """Return a dense or sparse array in `dtype`, itself if it is so already."""
+    if array.dtype == dtype:
+        return array
+    if not engine.is_sparse(array):
+        return engine.namespace.astype(array, dtype)
+    values, rebuild = engine.stored_values(array)
+    return rebuild(engine.namespace.astype(values, dtype))
+
+
+def at_least_single(engine: Engine, array: Array) -> Array:
+    """Return a half-precision array in float32, and any other as it is."""
+    return cast(engine, array, engine.namespace.float32) if array.dtype.itemsize < 4 else array
+
+
+def require_own(engine: Engine, value: Any, caller: str, role: Role) -> None:
+    """Raise unless `value` is a real array of `engine`."""
+    owner = engine_of_leaf(value)
+    if owner is None:
+        raise StructureError(f"{caller}: {role} must be an array, not {describe(value)}")
+    if owner is not engine:
+        raise EngineError(
+            f"{caller}: {role} is a {owner.name} array, but the others are {engine.name} arrays. "
+            f"Put them on one engine, as with gv.convert(tree, {engine.name!r})."
+        )
+    if is_complex(value):
+        raise complex_error(caller, role)
+
+
+def matching(engine: Engine, value: Any, like: Array, caller: str, role: Role) -> Array:
+    """Return `value` as an array of `engine`. It must have the shape of `like`."""
+    if is_number(value):
+        value = engine.scalar(float(value), like)
+    else:
+        require_own(engine, value, caller, role)
+    if shape_of(value) != shape_of(like):
+        raise StructureError(
+            f"{caller}: {role} has shape {shape_of(value)}, where {shape_of(like)} is needed. "
+            "Shapes never broadcast here: reshape or sum it."
+        )
+    return engine.read(value)
+
+
+def conform(engine: Engine, value: Any, like: Array, caller: str, role: Role) -> Array:
+    """Like `matching`, and in the dtype of `like`. Sparse stays sparse."""
+    return cast(engine, matching(engine, value, like, caller, role), like.dtype)
+
+
+def scalar_operand(engine: Engine, value: Any, caller: str, role: Role) -> Any:
+    """Return a Python float, or a floating array of `engine` with no axes."""
+    if is_number(value) or (type(value) is np.ndarray and not value.ndim and not is_complex(value)):
+        return float(value)
+    if engine_of_leaf(value) is None or shape_of(value):
+        raise StructureError(f"{caller}: {role} must be one number, not {describe(value)}")
+    require_own(engine, value, caller, role)
+    value = engine.read(value)
+    if engine.is_floating(value):
+        return value
+    return cast(engine, value, engine.widest_float(value))
+
+
+def scalar_for(engine: Engine, scalar: Any, array: Array) -> Any:
+    """Return a `scalar_operand` in a form that does not promote the dtype of `array`."""
+    return scalar if isinstance(scalar, float) else cast(engine, scalar, array.dtype)
+
+
+def bound_operand(engine: Engine, value: Any, caller: str, role: Role) -> Any:
+    """Like `scalar_operand`, for a limit that must not be negative or NaN."""
+    value = scalar_operand(engine, value, caller, role)
+    message = f"{caller}: {role} must be a number that is at least 0"
+    if not isinstance(value, float):
+        return engine.checked(value, value >= 0, StructureError, message)
+    if not value >= 0:
+        raise StructureError(f"{message}, not {value}")
+    return value

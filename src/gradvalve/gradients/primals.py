@@ -1,0 +1,230 @@
+"""The leaves that a call differentiates: which they are, and how their gradients come back."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from gradvalve.engines import engine_named, engine_of_type, find_engine
+from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.errors import NotDifferentiableError, StructureError
+from gradvalve.gradients.arithmetic import zeros_for
+from gradvalve.gradients.grads import Grads
+from gradvalve.gradients.layout import Layout, find_slots
+from gradvalve.gradients.operands import (
+    Place,
+    at_least_single,
+    cast,
+    complex_error,
+    conform,
+    describe,
+    is_complex,
+)
+from gradvalve.gradients.packing import leading_array
+from gradvalve.sparse import RowSparse
+from gradvalve.tree import Structure, flatten, flatten_arrays, flatten_like
+from gradvalve.typing import Array, Tree
+
+
+class Argument:
+    """One tree to differentiate. Its `positions` are those of the distinct floating leaves."""
+
+    def __init__(
+        self, leaves: list[Any], structure: Structure, engine: Engine, beside: Tree, caller: str
+    ) -> None:
+        self.leaves = leaves
+        self.structure = structure
+        self.engine = engine
+        self.slots, self.owners = find_slots(engine, leaves)
+        self.positions: list[int] = []
+        self.number_like: Array = None
+        numbers = []
+        for position, leaf in enumerate(leaves):
+            if engine.is_floating(leaf):
+                if self.slots[position] == position:
+                    self.positions.append(position)
+            elif isinstance(leaf, float) or (structure.is_leaf and type(leaf) is int):
+                numbers.append(position)
+            elif type(leaf) is RowSparse:
+                leaves[position] = leaf.to_dense()
+                self.positions.append(position)
+            elif is_complex(leaf):
+                raise complex_error(caller, structure.locate(position))
+            elif structure.is_leaf:
+                raise NotDifferentiableError(
+                    f"{caller}: cannot differentiate by {describe(leaf)}. Cast it to floating "
+                    "point, or pass it as an argument that is not differentiated."
+                )
+        if numbers and (engine.is_built_in or not any(map(engine.is_array, leaves))):
+            self._admit_numbers(numbers, beside)
+
+    def _admit_numbers(self, numbers: list[int], beside: Tree) -> None:
+        engine = self.engine
+        like = _widest(engine, self.leaves)
+        if like is None:
+            like = _widest(engine, flatten_arrays(beside)[0])
+        self.number_like = engine.namespace.asarray(0.0) if like is None else like
+        for position in numbers:
+            number = float(self.leaves[position])
+            # The built-in engine types a number weakly, as NumPy does.
+            self.leaves[position] = (
+                number if engine.is_built_in else engine.scalar(number, self.number_like)
+            )
+        self.positions = sorted(self.positions + numbers)
+
+    def values(self) -> Arrays:
+        """Return the leaves to differentiate."""
+        return [self.leaves[position] for position in self.positions]
+
+    def like(self, position: int) -> Array:
+        """Return an array with the shape and dtype of the gradient of a leaf."""
+        leaf = self.leaves[position]
+        return self.engine.scalar(0.0, self.number_like) if type(leaf) is float else leaf
+
+    def substitute(self, values: Sequence[Array]) -> Tree:
+        """Return the tree with `values` in place of the leaves to differentiate."""
+        return self.structure.unflatten(self._spread(values, list(self.leaves)))
+
+    def mirror(self, values: Sequence[Array]) -> Tree:
+        """Return `values` in plain containers, with `None` for the other leaves."""
+        return self.structure.mirror().unflatten(self._spread(values, [None] * len(self.leaves)))
+
+    def _spread(self, values: Sequence[Array], leaves: list[Any]) -> list[Any]:
+        for position, value in zip(self.positions, values, strict=True):
+            leaves[position] = value
+        return leaves if self.owners is None else [leaves[slot] for slot in self.slots]
+
+    def _complete(self, position: int, gradient: Array | None, widen: bool) -> Array:
+        """Return the gradient of a leaf as a user gets it; with `widen`, never half precision."""
+        if gradient is None:
+            gradient = zeros_for(self.engine, self.like(position))
+        elif type(self.leaves[position]) is float:
+            like = at_least_single(self.engine, self.like(position)) if widen else self.number_like
+            gradient = cast(self.engine, gradient, like.dtype)
+        return at_least_single(self.engine, gradient) if widen else gradient
+
+    def grads(
+        self, gradients: Arrays, *, widen: bool = False, owners: Sequence[Any] | None = None
+    ) -> Grads:
+        """Return an engine's gradients as a `Grads`."""
+        store: Arrays = [None] * len(self.leaves)
+        unreached = []
+        for position, gradient in zip(self.positions, gradients, strict=True):
+            store[position] = self._complete(position, gradient, widen)
+            if gradient is None:
+                unreached.append(position)
+        layout = Layout(self.structure.mirror(), self.slots, owners or self.owners)
+        return Grads._assemble(layout, store, frozenset(unreached))
+
+    def gradient(self, gradients: Arrays, *, widen: bool = False) -> Any:
+        """Return an engine's gradients as an array for an array, and otherwise as a `Grads`."""
+        if self.structure.is_leaf:
+            return self._complete(0, gradients[0], widen)
+        return self.grads(gradients, widen=widen)
+
+    def tangents(self, tree: Tree, caller: str, role: str) -> Arrays:
+        """Return a dense tangent for each leaf to differentiate, from a tree like this one."""
+        leaves = flatten_like(self.structure, tree, caller)
+        tangents = []
+        for position in self.positions:
+            like = self.leaves[position]
+            if type(like) is float:
+                like = self.engine.namespace.asarray(like)
+            place = Place(role, self.structure, position)
+            tangent = conform(self.engine, leaves[position], like, caller, place)
+            tangents.append(self.engine.to_dense(tangent))
+        return tangents
+
+
+class Primals:
+    """The arguments that one call differentiates, as one flat list for one engine."""
+
+    def __init__(self, trees: Sequence[Tree], beside: Sequence[Tree], caller: str) -> None:
+        flattened = [flatten(tree) for tree in trees]
+        if len(flattened) == 1:
+            engine = find_engine(flattened[0][0], caller, flattened[0][1])
+        else:
+            for leaves, structure in flattened:
+                find_engine(leaves, caller, structure)
+            engine = find_engine([leaf for leaves, _ in flattened for leaf in leaves], caller)
+        if engine is None:
+            engine = engine_of_type(type(leading_array(beside)))
+        self.engine = engine_named("numpy") if engine is None else engine
+        self.arguments = [
+            Argument(leaves, structure, self.engine, beside, caller)
+            for leaves, structure in flattened
+        ]
+        self.values = [value for argument in self.arguments for value in argument.values()]
+        if not self.values:
+            raise NotDifferentiableError(
+                f"{caller}: there is nothing to differentiate, as no leaf is floating point and "
+                "trainable. Write 1.0 for 1, cast integer arrays, or unfreeze a parameter."
+            )
+
+    def likes(self) -> Arrays:
+        """Return an array with the shape and dtype of each gradient."""
+        return [each.like(position) for each in self.arguments for position in each.positions]
+
+    def like(self) -> Array:
+        """Return an array whose dtype suits a Python number that the function returns."""
+        first = next(argument for argument in self.arguments if argument.positions)
+        return first.like(first.positions[0])
+
+    def split(self, values: Arrays) -> list[tuple[Argument, Arrays]]:
+        """Return each argument with its share of a list that is in line with `self.values`."""
+        shares, start = [], 0
+        for argument in self.arguments:
+            shares.append((argument, values[start : start + len(argument.positions)]))
+            start += len(argument.positions)
+        return shares
+
+    def substitute(self, values: Arrays) -> list[Tree]:
+        """Return the trees with `values` in place of the leaves to differentiate."""
+        return [argument.substitute(share) for argument, share in self.split(values)]
+
+    def gradients(self, gradients: Arrays) -> tuple[Any, ...]:
+        """Return the gradient of each tree."""
+        return tuple([argument.gradient(share) for argument, share in self.split(gradients)])
+
+
+class Argnums:
+    """The argument positions that a transform was asked to differentiate."""
+
+    def __init__(self, argnums: int | Sequence[int], caller: str) -> None:
+        self.caller = caller
+        self.is_single = not isinstance(argnums, (tuple, list, range))
+        try:
+            numbers: Any = [argnums] if self.is_single else argnums
+            self.numbers = [operator.index(number) for number in numbers]
+        except TypeError:
+            raise StructureError(
+                f"{caller}: argnums must be an int or a tuple of ints, not {argnums!r}"
+            ) from None
+
+    def select(self, args: Sequence[Any]) -> Primals:
+        """Return the primals of a call."""
+        count = len(args)
+        for number in self.numbers:
+            if not -count <= number < count:
+                raise StructureError(
+                    f"{self.caller}: argnums names argument {number}, but the call has {count} "
+                    "positional arguments. Pass what is differentiated by position."
+                )
+        if not self.is_single and len({n % count for n in self.numbers}) != len(self.numbers):
+            raise StructureError(f"{self.caller}: argnums {self.numbers} names an argument twice")
+        return Primals([args[number] for number in self.numbers], args, self.caller)
+
+    def replace(self, args: Sequence[Any], trees: Sequence[Tree]) -> list[Any]:
+        """Return `args` with `trees` at the positions to differentiate."""
+        replaced = list(args)
+        for number, tree in zip(self.numbers, trees, strict=True):
+            replaced[number] = tree
+        return replaced
+
+    def shape_result(self, results: tuple[Any, ...]) -> Any:
+        """Return one result for an int, and a tuple for a tuple."""
+        return results[0] if self.is_single else results
+
+
+def _widest(engine: Engine, leaves: list[Any]) -> Array | None:
+    floating = [leaf for leaf in leaves if engine.is_floating(leaf)]
+    return max(floating, key=lambda leaf: leaf.dtype.itemsize) if floating else None

@@ -1,0 +1,47 @@
+"""Adding an update to parameters as a pure function, which a gradient can pass through."""
+
+import operator
+
+from gradvalve.engines import engine_of
+from gradvalve.errors import StructureError
+from gradvalve.gradients.arithmetic import combine
+from gradvalve.gradients.layout import find_slots, require_same_value
+from gradvalve.gradients.operands import Place, cast, describe, matching, scalar_operand
+from gradvalve.tree import flatten, flatten_like
+from gradvalve.typing import Tree
+
+
+def apply_updates(params: Tree, update: Tree) -> Tree:
+    """Return the tree `params + update`, out of place and differentiable, in `params`' dtypes.
+
+    A leaf whose update is `None` stays as it is. A PyTorch module gives a copy that can be called.
+
+    >>> import numpy as np
+    >>> apply_updates({"w": np.array([1.0, 2.0]), "steps": 3}, {"w": -np.ones(2), "steps": None})
+    {'w': array([0., 1.]), 'steps': 3}
+    """
+    caller = "apply_updates"
+    leaves, structure = flatten(params)
+    changes = flatten_like(structure, update, caller)
+    engine = engine_of(leaves, caller, structure)
+    slots, _ = find_slots(engine, leaves)
+    for position, (leaf, change) in enumerate(zip(leaves, changes, strict=True)):
+        if slots[position] != position:
+            require_same_value(engine, changes, slots[position], position, structure, caller)
+            leaves[position] = leaves[slots[position]]
+            continue
+        if change is None:
+            continue
+        role = Place("the update", structure, position)
+        if engine.is_floating(leaf):
+            change = matching(engine, change, leaf, caller, role)
+            total = combine(engine, operator.add, engine.read(leaf), change)
+            leaves[position] = cast(engine, total, leaf.dtype)
+        elif isinstance(leaf, float):
+            leaves[position] = leaf + scalar_operand(engine, change, caller, role)
+        elif engine.is_floating(change):
+            raise StructureError(
+                f"{caller}: {role} is for {describe(leaf)}, which is not floating point. "
+                "Make that parameter a float, or its update None."
+            )
+    return structure.unflatten(leaves)

@@ -1,0 +1,230 @@
+"""Valves: identities in the forward pass that say what flows back.
+
+Each takes a tree and returns its values bit for bit. Leaves that are not floating arrays pass
+through. Everything here is plain enough for `torch.compile(fullgraph=True)` to trace.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradvalve.engines import engine_of_leaf, engine_of_type, find_engine
+from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.errors import NotDifferentiableError, StructureError
+from gradvalve.gradients import norms
+from gradvalve.gradients.arithmetic import map_linear
+from gradvalve.gradients.layout import find_slots
+from gradvalve.gradients.operands import (
+    Place,
+    bound_operand,
+    cast,
+    complex_error,
+    conform,
+    describe,
+    is_complex,
+    is_number,
+    require_own,
+    shape_of,
+)
+from gradvalve.sparse import RowSparse
+from gradvalve.tree import flatten, flatten_arrays, flatten_like
+from gradvalve.typing import Array, Tree
+
+
+def stop_gradient(x: Tree) -> Tree:
+    """Return `x`. Nothing flows back, at any order, and the branch behind it is freed.
+
+    >>> import gradvalve as gv
+    >>> float(gv.grad(lambda x: x * stop_gradient(x))(3.0))
+    3.0
+    """
+    engine = engine_of_type(type(x))
+    if engine is not None and engine.is_floating(x):
+        return engine.stop_gradient(x)
+    return _each_leaf(x, "stop_gradient", lambda engine, leaf: engine.stop_gradient(leaf))
+
+
+def scale_gradient(x: Tree, scale: Any) -> Tree:
+    """Return `x`. The gradient flows back times `scale`, in every mode and at every order.
+
+    `scale` is a number, `Variable` or array that broadcasts to `x`, and gets no gradient itself.
+    A scale of 0 gives 0, even for an infinite gradient.
+
+    >>> import gradvalve as gv
+    >>> float(gv.grad(lambda x: scale_gradient(x, 0.5) ** 2)(3.0))
+    3.0
+    """
+    return _scale(x, scale, False, "scale_gradient")
+
+
+def reverse_gradient(x: Tree, scale: Any = 1.0) -> Tree:
+    """Return `x`. The gradient flows back times `-scale`.
+
+    >>> import gradvalve as gv
+    >>> float(gv.grad(lambda x: reverse_gradient(x) ** 2)(3.0))
+    -6.0
+    """
+    return _scale(x, scale, True, "reverse_gradient")
+
+
+def clip_gradient(x: Tree, *, max_value: Any = None, max_norm: Any = None) -> Tree:
+    """Return `x`. The gradient is clipped by element, or by its norm over the whole tree.
+
+    Give exactly one limit. A norm that is not finite is treated as by `Grads.clip_by_norm`.
+    Forward mode raises `NotDifferentiableError`.
+
+    >>> import gradvalve as gv
+    >>> float(gv.grad(lambda x: 5 * clip_gradient(x, max_value=2))(1.0))
+    2.0
+    """
+    caller = "clip_gradient"
+    if (max_value is None) == (max_norm is None):
+        raise StructureError(f"{caller}: give exactly one of max_value and max_norm")
+
+    def make_rule(engine: Engine) -> Callable[[Arrays], Arrays]:
+        role, given = ("max_value", max_value) if max_norm is None else ("max_norm", max_norm)
+        limit = bound_operand(engine, given, caller, role)
+        if not isinstance(limit, float):
+            limit = engine.stop_gradient(limit)
+        if max_norm is None:
+            return lambda gradients: norms.clip_by_value(engine, gradients, limit)
+        return lambda gradients: norms.clip_by_norm(engine, gradients, limit, caller)
+
+    return _hook(x, caller, make_rule)
+
+
+def map_gradient(x: Tree, fn: Callable[[Array], Array]) -> Tree:
+    """Return `x`. `fn(gradient)` flows back, leaf by leaf, and must keep the shape.
+
+    `fn` may be skipped for a leaf that no gradient reaches. Forward mode raises
+    `NotDifferentiableError`.
+
+    >>> import numpy as np, gradvalve as gv
+    >>> float(gv.grad(lambda x: -7 * map_gradient(x, np.sign))(1.0))
+    -1.0
+    """
+    caller = "map_gradient"
+    if not callable(fn):
+        raise StructureError(f"{caller}: fn must be a function, not {describe(fn)}")
+
+    def make_rule(engine: Engine) -> Callable[[Arrays], Arrays]:
+        def apply(gradient: Array) -> Array:
+            # Another branch may be given the same array, and `fn` may write to its argument.
+            result = fn(map_linear(engine, gradient, engine.copy))
+            return conform(engine, result, gradient, caller, "what fn returned")
+
+        return lambda gradients: [apply(gradient) for gradient in gradients]
+
+    return _hook(x, caller, make_rule)
+
+
+def straight_through(value: Tree, surrogate: Tree) -> Tree:
+    """Return `value`. The gradient goes to `surrogate`, a tree of the same shapes.
+
+    >>> import numpy as np, gradvalve as gv
+    >>> gv.grad(lambda x: np.sum(3 * straight_through(np.round(x), x)))(np.array([0.4, 1.7]))
+    array([3., 3.])
+    """
+    caller = "straight_through"
+    leaves, structure = flatten(value)
+    surrogates = flatten_like(structure, surrogate, caller)
+    engine = find_engine([leaf for leaf in leaves + surrogates if not is_number(leaf)], caller)
+    if engine is None:
+        return value
+    for position, (leaf, stand_in) in enumerate(zip(leaves, surrogates, strict=True)):
+        if is_complex(leaf):
+            raise complex_error(caller, structure.locate(position))
+        if isinstance(leaf, float) and not engine.is_array(leaf) and engine.is_array(stand_in):
+            leaf = engine.scalar(float(leaf), stand_in)
+        if engine.is_floating(leaf):
+            role = Place("the surrogate", structure, position)
+            stand_in = conform(engine, stand_in, leaf, caller, role)
+            leaves[position] = engine.straight_through(leaf, stand_in)
+        elif engine.is_floating(stand_in) or type(stand_in) is RowSparse:
+            raise NotDifferentiableError(
+                f"{caller}: {Place('the value', structure, position)} is {describe(leaf)}, which "
+                "cannot carry a gradient. Make it a dense floating-point array."
+            )
+    return structure.unflatten(leaves)
+
+
+def _each_leaf(x: Tree, caller: str, valve: Callable[[Engine, Array], Array]) -> Tree:
+    leaves, structure = flatten_arrays(x)
+    engine = find_engine(leaves, caller, structure)
+    if engine is None:
+        return x
+    for position, leaf in enumerate(leaves):
+        if engine.is_floating(leaf):
+            leaves[position] = valve(engine, leaf)
+        elif engine.is_array(leaf) and is_complex(leaf):
+            raise complex_error(caller, structure.locate(position))
+    return structure.unflatten(leaves)
+
+
+def _scale(x: Tree, scale: Any, negate: bool, caller: str) -> Tree:
+    if not is_number(scale):
+        return _scale_by_array(x, scale, negate, caller)
+    factor = -float(scale) if negate else float(scale)
+    engine = engine_of_type(type(x))
+    if engine is not None and engine.is_floating(x):
+        return engine.scale_gradient(x, factor, caller)
+    return _each_leaf(x, caller, lambda engine, leaf: engine.scale_gradient(leaf, factor, caller))
+
+
+def _scale_by_array(x: Tree, scale: Any, negate: bool, caller: str) -> Tree:
+    if isinstance(scale, (list, tuple)):
+        scale = np.asarray(scale, dtype=float)
+    if engine_of_leaf(scale) is None:
+        raise StructureError(f"{caller}: scale must be a number or array, not {describe(scale)}")
+
+    def valve(engine: Engine, leaf: Array) -> Array:
+        factor = scale
+        if type(factor) is np.ndarray and not engine.is_built_in:
+            factor = engine.from_numpy(factor, leaf)
+        require_own(engine, factor, caller, "scale")
+        shape, target = shape_of(factor), shape_of(leaf)
+        fits = len(shape) <= len(target) and all(
+            length == 1 or length == full
+            for length, full in zip(shape, target[len(target) - len(shape) :], strict=True)
+        )
+        if not fits:
+            raise StructureError(
+                f"{caller}: a scale of shape {shape} does not broadcast to shape {target}"
+            )
+        if engine.is_floating(factor):
+            factor = engine.stop_gradient(factor)
+        else:
+            factor = cast(engine, engine.read(factor), leaf.dtype)
+        return engine.scale_gradient(leaf, -factor if negate else factor, caller)
+
+    if shape_of(scale) and any(type(leaf) is RowSparse for leaf in flatten(x)[0]):
+        raise StructureError(f"{caller}: the scale of a RowSparse must be one number")
+    return _each_leaf(x, caller, valve)
+
+
+def _hook(x: Tree, caller: str, make_rule: Callable[[Engine], Callable[[Arrays], Arrays]]) -> Tree:
+    """Pass the gradients that reach `x` together through a rule, a tied parameter's once."""
+    leaves, structure = flatten_arrays(x)
+    engine = find_engine(leaves, caller, structure)
+    if engine is None:
+        return x
+    rule = make_rule(engine)
+    slots = find_slots(engine, leaves)[0] if len(leaves) > 1 else [0]
+    positions = []
+    for position, leaf in enumerate(leaves):
+        if engine.is_array(leaf) and is_complex(leaf):
+            raise complex_error(caller, structure.locate(position))
+        if engine.is_floating(leaf) and slots[position] == position:
+            positions.append(position)
+    if not positions:
+        return x
+
+    def hook(gradients: Arrays) -> Arrays:
+        results = iter(rule([gradient for gradient in gradients if gradient is not None]))
+        return [None if gradient is None else next(results) for gradient in gradients]
+
+    hooked = engine.hook_gradient([leaves[position] for position in positions], hook, caller)
+    for position, array in zip(positions, hooked, strict=True):
+        leaves[position] = array
+    return structure.unflatten([leaves[slot] for slot in slots])

@@ -1,0 +1,75 @@
+"""A running sum of gradients, and the weights that its terms come with.
+
+A weight is a Python float where it is known, and an array where it is compiled, batched or
+itself differentiated.
+"""
+
+import math
+import operator
+from typing import Any
+
+from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.errors import StructureError
+from gradvalve.gradients.arithmetic import map_linear, scale_in_place, update
+from gradvalve.gradients.operands import at_least_single, scalar_operand
+from gradvalve.typing import Array
+
+
+def checked_weight(engine: Engine, weight: Any, caller: str) -> Any:
+    """Return a weight, which must be finite and not negative."""
+    is_count = engine.is_array(weight) and not engine.is_floating(weight)
+    weight = scalar_operand(engine, weight, caller, "a weight")
+    if is_count and not isinstance(weight, float) and engine.is_concrete(weight):
+        weight = float(weight.item())
+    message = f"{caller}: a weight must be finite and at least 0"
+    if not isinstance(weight, float):
+        weight = at_least_single(engine, weight)
+        return engine.checked(weight, (weight >= 0) & (weight < math.inf), StructureError, message)
+    if not 0 <= weight < math.inf:
+        raise StructureError(f"{message}, not {weight}")
+    return weight
+
+
+def checked_total(engine: Engine, total: Any, caller: str) -> Any:
+    """Return a total weight to divide by, which must not be 0."""
+    message = f"{caller}: the total weight is 0, so there is no mean. Weight at least one row."
+    if not isinstance(total, float):
+        return engine.checked(total, total != 0, StructureError, message)
+    if total == 0:
+        raise StructureError(message)
+    return total
+
+
+def is_known_zero(engine: Engine, weight: Any) -> bool:
+    """Whether a weight is 0, as far as Python can tell."""
+    return (isinstance(weight, float) or engine.is_concrete(weight)) and bool(weight == 0)
+
+
+def unless_weightless(engine: Engine, array: Array, weight: Any) -> Array:
+    """Return `array`, or zeros if a weight that Python cannot see is 0: even NaN must not count."""
+    if isinstance(weight, float) or engine.is_concrete(weight):
+        return array
+    where = engine.namespace.where
+    return map_linear(engine, array, lambda x: where(weight == 0, engine.scalar(0.0, x), x))
+
+
+def add_gradients(
+    engine: Engine, sums: Arrays, gradients: Arrays, weight: Any, *, is_applied: bool = False
+) -> None:
+    """Add `weight` times `gradients` to `sums`, where `None` is zero, and use `gradients` up.
+
+    With `is_applied`, the gradients already include their weight.
+    """
+    needs_scaling = not is_applied and not (isinstance(weight, float) and weight == 1)
+    for index in range(len(gradients)):
+        if gradients[index] is None:
+            continue
+        gradients[index] = at_least_single(engine, gradients[index])
+        gradients[index] = unless_weightless(engine, gradients[index], weight)
+        if needs_scaling:
+            scale_in_place(engine, gradients, index, weight)
+        if sums[index] is None:
+            sums[index] = gradients[index]
+        else:
+            update(engine, operator.add, sums, index, gradients[index])
+        gradients[index] = None
