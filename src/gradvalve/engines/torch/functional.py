@@ -47,7 +47,7 @@ class _TorchFunctional(Functional):
         self, shares: Tensor, logarithms: Tensor, axis: int | None, scale: float
     ) -> Any:
         # On a CPU it is cheaper to look for the rare NaN afterwards than to guard against it.
-        if logarithms.is_cpu and not torch.compiler.is_compiling() and not traces.in_func():
+        if logarithms.is_cpu and not torch.compiler.is_dynamo_compiling() and not traces.in_func():
             total = (shares * logarithms).sum(axis)
             if not math.isnan((total if axis is None else total.detach().sum()).item()):
                 return total * scale

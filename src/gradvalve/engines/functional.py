@@ -1,0 +1,113 @@
+"""The pieces of `nn` and `optim` that an engine can do better than its namespace.
+
+The methods of `Functional` are compositions that are right on any engine. Each engine overrides
+those for which it has something faster that gives the same derivatives at every order. Arguments
+are already checked: arrays are the engine's own, floating ones of one dtype, and axes count from 0.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+from gradvalve.engines.protocol import Engine
+from gradvalve.memo import memoized
+from gradvalve.typing import Array
+
+
+class Functional(ABC):
+    """The kernels of one engine."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.xp: Any = engine.namespace
+
+    def operand(self, leaf: Array) -> Array:
+        """Return one of the engine's dense leaves as an array that the other methods accept."""
+        return leaf
+
+    def detached(self, x: Array) -> Array:
+        """Like `stop_gradient`, but it may share memory: for values that no user will hold."""
+        return self.engine.stop_gradient(x)
+
+    def cast(self, x: Array, dtype: Any) -> Array:
+        """Return `x` in `dtype`, itself if it has that already."""
+        return x if x.dtype == dtype else self.xp.astype(x, dtype)
+
+    def widened(self, x: Array) -> Array:
+        """Return floating `x` in at least float32, in which sums and squares survive."""
+        return x if x.dtype.itemsize >= 4 else self.xp.astype(x, self.xp.float32)
+
+    @abstractmethod
+    def index_dtype(self) -> Any:
+        """Return the widest signed integer dtype."""
+
+    # Elementwise
+
+    @abstractmethod
+    def relu(self, x: Array) -> Array:
+        """Return `max(x, 0)`, with derivative 0 at 0. NaN stays."""
+
+    @abstractmethod
+    def sigmoid(self, x: Array) -> Array:
+        """Return `1 / (1 + exp(-x))`."""
+
+    @abstractmethod
+    def softplus(self, x: Array) -> Array:
+        """Return `log(1 + exp(x))`, smooth at 0 and without overflow."""
+
+    @abstractmethod
+    def gelu(self, x: Array) -> Array:
+        """Return `x` times the normal distribution function of `x`, which is finite or NaN."""
+
+    # Along an axis, which is not empty. An entry of -infinity has no share and no gradient.
+
+    @abstractmethod
+    def softmax(self, x: Array, axis: int) -> Array:
+        """Return `exp(x)` over its sum along `axis`."""
+
+    @abstractmethod
+    def log_softmax(self, x: Array, axis: int) -> Array:
+        """Return the logarithm of `softmax`."""
+
+    def expectation(
+        self, shares: Array, logarithms: Array, axis: int | None, scale: float
+    ) -> Array:
+        """Return `scale * sum(shares * logarithms, axis)`, in which 0 times -infinity is 0."""
+        is_absent = (shares == 0) & (logarithms == -math.inf)
+        return self.xp.sum(shares * self.xp.where(is_absent, 0.0, logarithms), axis=axis) * scale
+
+    def pick(self, x: Array, labels: Array, axis: int) -> Array:
+        """Return the entry of `x` along `axis` that each label names. `labels` lacks that axis.
+
+        Unlike a gather, a comparison has no scatter for a gradient, so it fuses with its
+        neighbours, and a compiler can see that the rows are independent.
+        """
+        xp = self.xp
+        classes = xp.reshape(xp.arange(x.shape[axis]), (-1,) + (1,) * (x.ndim - axis - 1))
+        is_named = xp.expand_dims(labels, axis=axis) == classes
+        return xp.sum(xp.where(is_named, x, 0.0), axis=axis)
+
+    # Rows, by indices that are in range
+
+    @abstractmethod
+    def look_up(self, table: Array, ids: Array, *, sparse: bool) -> Array:
+        """Return `table[ids]`; with `sparse`, a gradient that is sparse if the engine has such."""
+
+    @abstractmethod
+    def set_rows(self, dense: Array, indices: Array, values: Array) -> Array:
+        """Return a copy of `dense` with other rows. Repeated indices come with equal values."""
+
+
+def _load(name: str) -> Functional:
+    functional: Functional
+    if name == "numpy":
+        from gradvalve.engines.numpy.functional import FUNCTIONAL as functional
+    elif name == "torch":
+        from gradvalve.engines.torch.functional import FUNCTIONAL as functional
+    else:
+        from gradvalve.engines.jax.functional import FUNCTIONAL as functional
+    return functional
+
+
+functional_named = memoized(_load, {})
+"""Returns the kernels of the engine that has this name."""

@@ -1,0 +1,48 @@
+"""Looking up rows of a table."""
+
+from gradvalve.errors import StructureError
+from gradvalve.nn.operands import beside, if_in_range, indices, leading
+from gradvalve.typing import Array
+
+
+def embedding(
+    ids: Array, table: Array, padding_idx: int | None = None, *, sparse: bool = False
+) -> Array:
+    """Return the rows `ids` of a matrix. An id that is negative or too large raises `IndexError`.
+
+    With `sparse` the table's gradient holds those rows alone: a `RowSparse` on NumPy and a sparse
+    tensor on PyTorch. On JAX it is dense. The row `padding_idx` gets a gradient of 0.
+
+    >>> import numpy as np, gradvalve as gv
+    >>> def loss(table):
+    ...     return np.sum(embedding(np.array([2, 2]), table, sparse=True))
+    >>> gv.grad(loss)(np.zeros((3, 1))).to_dense().tolist()
+    [[0.0], [0.0], [2.0]]
+    """
+    kernels, table = leading("embedding", table)
+    xp = kernels.xp
+    if table.ndim != 2:
+        raise StructureError(
+            f"nn.embedding: the table, which is the second argument, must be a matrix, not of "
+            f"shape {tuple(table.shape)}"
+        )
+    ids = indices("embedding", "ids", beside("embedding", "ids", ids, kernels, table), kernels)
+    length = table.shape[0]
+    if padding_idx is not None and not -length <= padding_idx < length:
+        raise IndexError(f"nn.embedding: a table of {length} rows has no padding_idx {padding_idx}")
+
+    message = f"nn.embedding: every id must be at least 0 and below {length}, the table's length"
+    is_row = (ids >= 0) & (ids < length)
+    in_range = xp.all(is_row)
+    if kernels.engine.is_concrete(in_range):
+        if not in_range:
+            raise IndexError(message)
+        rows = kernels.look_up(table, ids, sparse=sparse)
+    else:
+        # Row 0 stands in for a bad id, so that nothing is read out of bounds before the check.
+        rows = kernels.look_up(table, xp.where(is_row, ids, 0), sparse=sparse)
+        rows = if_in_range(kernels, rows, in_range, message)
+    if padding_idx is None:
+        return rows
+    is_padding = xp.expand_dims(ids == padding_idx % length, axis=-1)
+    return xp.where(is_padding, kernels.detached(rows), rows)

@@ -1,0 +1,140 @@
+"""Cross-entropy, against class indices or against distributions."""
+
+import math
+
+from gradvalve.engines.functional import Functional
+from gradvalve.errors import StructureError
+from gradvalve.nn.operands import axis_of, beside, if_in_range, indices, leading
+from gradvalve.typing import Array
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+def cross_entropy(
+    logits: Array,
+    target: Array,
+    weight: Array | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    axis: int | None = None,
+) -> Array:
+    """Return the cross-entropy of `softmax(logits)` against `target`, in at least float32.
+
+    The classes lie along `axis`: by default axis 1, or the only one. `target` holds either a class
+    index for each position, or floating probabilities in the shape of `logits`. `weight` has one
+    entry for each class. An index equal to `ignore_index` counts for nothing; any other outside
+    the classes raises `IndexError`. As in PyTorch, a `"mean"` over indices divides by their total
+    weight, and one over distributions by their number.
+
+    >>> import numpy as np
+    >>> logits = np.log([[0.5, 0.25, 0.25], [0.1, 0.1, 0.8]])
+    >>> np.exp(cross_entropy(logits, np.array([1, -100]), reduction="none")).round(6)
+    array([4., 1.])
+    """
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"nn.cross_entropy: reduction is one of {_REDUCTIONS}, not {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"nn.cross_entropy: label_smoothing is from 0 to 1, not {label_smoothing}")
+    kernels, logits = leading("cross_entropy", logits)
+    shape = tuple(logits.shape)
+    axis = 1 if axis is None and len(shape) > 1 else axis_of("cross_entropy", axis or 0, logits)
+    if shape[axis] == 0:
+        raise StructureError(f"nn.cross_entropy: logits of shape {shape} have no classes")
+    target = beside("cross_entropy", "target", target, kernels, logits)
+    is_distribution = kernels.engine.is_floating(target)
+    expected = shape if is_distribution else shape[:axis] + shape[axis + 1 :]
+    if tuple(target.shape) != expected:
+        raise StructureError(
+            f"nn.cross_entropy: for logits of shape {shape} with classes on axis {axis}, target "
+            f"must be integers of shape {shape[:axis] + shape[axis + 1 :]} or floats of shape "
+            f"{shape}, not {target.dtype} of shape {tuple(target.shape)}"
+        )
+    logarithms = kernels.log_softmax(kernels.widened(logits), axis)
+    if weight is not None:
+        weight = _class_weights(kernels, weight, logarithms, axis)
+    smoothing = float(label_smoothing)
+    if is_distribution:
+        return _against_shares(kernels, logarithms, target, weight, axis, reduction, smoothing)
+    labels = indices("cross_entropy", "class indices", target, kernels)
+    return _against_labels(
+        kernels, logarithms, labels, weight, axis, reduction, smoothing, ignore_index
+    )
+
+
+def _class_weights(kernels: Functional, weight: Array, logarithms: Array, axis: int) -> Array:
+    """Return the weights in the shape and dtype of the logits."""
+    weight = beside("cross_entropy", "weight", weight, kernels, logarithms)
+    shape = tuple(logarithms.shape)
+    if tuple(weight.shape) != (shape[axis],):
+        raise StructureError(
+            f"nn.cross_entropy: weight has shape {tuple(weight.shape)}, but there are "
+            f"{shape[axis]} classes"
+        )
+    along_axis = kernels.xp.reshape(weight, (-1,) + (1,) * (len(shape) - axis - 1))
+    return kernels.xp.broadcast_to(kernels.cast(along_axis, logarithms.dtype), shape)
+
+
+def _against_shares(
+    kernels: Functional,
+    logarithms: Array,
+    shares: Array,
+    weight: Array | None,
+    axis: int,
+    reduction: str,
+    smoothing: float,
+) -> Array:
+    shares = kernels.cast(shares, logarithms.dtype)
+    classes = shares.shape[axis]
+    if smoothing:
+        shares = shares * (1 - smoothing) + smoothing / classes
+    if weight is not None:
+        shares = shares * weight
+    if reduction == "none":
+        return kernels.expectation(shares, logarithms, axis, -1.0)
+    count = math.prod(shares.shape) // classes if reduction == "mean" else 1
+    return kernels.expectation(shares, logarithms, None, -1 / count if count else math.nan)
+
+
+def _against_labels(
+    kernels: Functional,
+    logarithms: Array,
+    labels: Array,
+    weight: Array | None,
+    axis: int,
+    reduction: str,
+    smoothing: float,
+    ignore_index: int,
+) -> Array:
+    xp, classes = kernels.xp, logarithms.shape[axis]
+    is_class = (labels >= 0) & (labels < classes)
+    counts = is_class & (labels != ignore_index) if 0 <= ignore_index < classes else is_class
+    all_count = kernels.engine.is_concrete(counts) and bool(xp.all(counts))
+    named = labels if all_count else xp.where(counts, labels, 0)
+
+    picked = kernels.pick(logarithms, named, axis)
+    label_weights = None if weight is None else kernels.pick(weight, named, axis)
+    if label_weights is not None:
+        picked = kernels.expectation(label_weights[..., None], picked[..., None], picked.ndim, 1.0)
+    if smoothing:
+        shares = xp.ones_like(logarithms) if weight is None else weight
+        spread = kernels.expectation(shares, logarithms, axis, smoothing / classes)
+        picked = spread if smoothing == 1 else picked * (1 - smoothing) + spread
+    losses = -picked if all_count else xp.where(counts, -picked, 0.0)
+
+    if reduction != "none":
+        losses = xp.sum(losses)
+    if reduction == "mean" and label_weights is not None:
+        losses = losses / xp.sum(xp.where(counts, label_weights, 0.0))
+    elif reduction == "mean" and all_count:
+        losses = losses / math.prod(labels.shape)
+    elif reduction == "mean":
+        losses = losses / kernels.cast(xp.sum(counts), losses.dtype)
+    if all_count:
+        return losses
+    message = (
+        f"nn.cross_entropy: a label is neither one of the {classes} classes, counted from 0, nor "
+        f"ignore_index ({ignore_index})"
+    )
+    return if_in_range(kernels, losses, xp.all(is_class | (labels == ignore_index)), message)

@@ -1,0 +1,82 @@
+"""Turning the arguments of an `nn` function into checked arrays of one engine.
+
+The first floating argument chooses the engine. The others may also be lists or NumPy arrays, as
+labels from a data loader often are.
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from gradvalve.engines import engine_named, engine_of_leaf
+from gradvalve.engines.functional import Functional, functional_named
+from gradvalve.errors import EngineError, NotDifferentiableError, StructureError
+from gradvalve.typing import Array
+
+_HOST_TYPES = (np.ndarray, np.generic, list, tuple, range, float, int)
+
+
+def leading(caller: str, x: Any) -> tuple[Functional, Array]:
+    """Return the kernels of the engine of `x`, and `x` as a dense floating array."""
+    engine = engine_of_leaf(x)
+    if engine is None:
+        if not isinstance(x, _HOST_TYPES):
+            raise EngineError(f"nn.{caller}: expected an array, not a {type(x).__name__}")
+        engine, x = engine_named("numpy"), np.asarray(x)
+    if engine.is_sparse(x):
+        raise EngineError(f"nn.{caller}: expected a dense array. Make the sparse one dense first.")
+    kernels = functional_named(engine.name)
+    x = kernels.operand(x)
+    if engine.is_floating(x):
+        return kernels, x
+    if not kernels.xp.isdtype(x.dtype, ("integral", "bool")):
+        raise NotDifferentiableError(f"nn.{caller}: expected real numbers, not {x.dtype}")
+    return kernels, x * 1.0
+
+
+def beside(caller: str, name: str, value: Any, kernels: Functional, like: Array) -> Array:
+    """Return the argument `name` as an array on the engine and device of `like`."""
+    engine = kernels.engine
+    if engine_of_leaf(value) is engine and not engine.is_sparse(value):
+        return kernels.operand(value)
+    if not isinstance(value, _HOST_TYPES):
+        raise EngineError(
+            f"nn.{caller}: {name} is a {type(value).__name__}, but must be a dense {engine.name} "
+            f"array like the input. Convert it, as with gv.convert({name}, {engine.name!r})."
+        )
+    return engine.from_numpy(np.asarray(value), like)
+
+
+def axis_of(caller: str, axis: int, x: Array) -> int:
+    """Return an axis of `x`, counted from 0."""
+    rank = len(x.shape)
+    if not -rank <= operator.index(axis) < rank:
+        raise StructureError(f"nn.{caller}: shape {tuple(x.shape)} has no axis {axis}")
+    return int(axis) % rank
+
+
+def indices(caller: str, name: str, value: Array, kernels: Functional) -> Array:
+    """Return integers in the widest dtype, so that comparing them with any bound is exact."""
+    dtype = kernels.index_dtype()
+    if value.dtype == dtype:
+        return value
+    is_integral = not kernels.engine.is_floating(value) and kernels.xp.isdtype(
+        value.dtype, "integral"
+    )
+    if not is_integral and 0 not in value.shape:
+        raise StructureError(f"nn.{caller}: {name} must be integers, not {value.dtype}")
+    return kernels.cast(value, dtype)
+
+
+def if_in_range(kernels: Functional, result: Array, is_valid: Array, message: str) -> Array:
+    """Return `result`, or raise `IndexError` unless the scalar `is_valid` holds.
+
+    Where the engine cannot raise, the factor is NaN, which spoils the gradient along with the value.
+    """
+    engine = kernels.engine
+    if not engine.is_concrete(is_valid):
+        return result * engine.checked(engine.scalar(1.0, result), is_valid, IndexError, message)
+    if not is_valid:
+        raise IndexError(message)
+    return result

@@ -1,0 +1,123 @@
+"""A tree of parameters as an optimizer sees it: which leaves move, and which are tied."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gradvalve.engines import engine_of, engine_of_leaf
+from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.errors import EngineError, StructureError
+from gradvalve.tree import flatten, flatten_like
+from gradvalve.typing import Array, Tree
+
+
+class Parameters:
+    """The leaves of a tree, and for each the position of the leaf that is updated for it.
+
+    That `owner` is the leaf itself, the first place of a tied parameter, or `None` for a leaf that
+    never moves.
+    """
+
+    def __init__(self, tree: Tree, caller: str) -> None:
+        self.tree = list(tree) if isinstance(tree, Iterator) else tree
+        self.leaves, self.structure = flatten(self.tree)
+        self.engine = engine = engine_of(self.leaves, caller, self.structure)
+        self.owners: list[int | None] = []
+        first_places: dict[int, int] = {}
+        for position, leaf in enumerate(self.leaves):
+            if not _moves(engine, leaf):
+                self.owners.append(None)
+            elif engine.is_sparse(leaf):
+                raise EngineError(
+                    f"{caller}: the parameter at {self.structure.locate(position)} is sparse. "
+                    "Train its stored values as a dense array, and build the matrix from them."
+                )
+            elif engine.is_parameter(leaf):
+                self.owners.append(first_places.setdefault(id(leaf), position))
+            else:
+                self.owners.append(position)
+        self.moving = [place for place, owner in enumerate(self.owners) if owner == place]
+        self.plain = [place for place in self.moving if not engine.is_parameter(self.leaves[place])]
+
+    def value(self, position: int) -> Array:
+        """Return the array that a moving leaf holds."""
+        leaf = self.leaves[position]
+        return np.asarray(leaf) if type(leaf) is float else self.engine.read(leaf)
+
+    def spread(self, by_owner: dict[int, Any], others: list[Any] | None = None) -> list[Any]:
+        """Return for each leaf its owner's entry, or else its own entry of `others`, or `None`."""
+        return [
+            by_owner[owner] if owner in by_owner else None if others is None else others[position]
+            for position, owner in enumerate(self.owners)
+        ]
+
+    def replace(self, values: dict[int, Array]) -> Tree:
+        """Go on to a new tree, with these values for some owners. A Python float stays one."""
+        floats = {
+            position: value.item()
+            for position, value in values.items()
+            if type(self.leaves[position]) is float and isinstance(value, np.ndarray | np.generic)
+        }
+        self.leaves = self.spread(values | floats, self.leaves)
+        self.tree = self.structure.unflatten(self.leaves)
+        return self.tree
+
+    def gradients(self, grads: Tree, caller: str) -> dict[int, Array]:
+        """Return the gradient of each owner that has one, or raise if `grads` does not fit."""
+        leaves = flatten_like(self.structure, grads, caller)
+        found: dict[int, Array] = {}
+        for position, (owner, leaf) in enumerate(zip(self.owners, leaves, strict=True)):
+            if leaf is None or self.engine.is_frozen(self.leaves[position]):
+                continue
+            if owner is None:
+                self._require_still(position, caller)
+                continue
+            gradient = self.partner(position, leaf, "gradient", caller)
+            if owner not in found:
+                found[owner] = gradient
+            elif leaf is not leaves[owner] and self._differ(found[owner], gradient):
+                raise StructureError(
+                    f"{caller}: {self.structure.locate(owner)} and "
+                    f"{self.structure.locate(position)} are one parameter, but their gradients "
+                    "differ. Give its whole gradient at both places, as a collector does."
+                )
+        return found
+
+    def partner(self, position: int, leaf: Any, role: str, caller: str) -> Array:
+        """Return `leaf`, which must be an array of the engine and shape of that parameter."""
+        if type(leaf) in (float, int):
+            leaf = self.engine.scalar(leaf, self.value(position))
+        if engine_of_leaf(leaf) is not self.engine:
+            raise EngineError(
+                f"{caller}: the {role} at {self.structure.locate(position)} is a "
+                f"{type(leaf).__name__}, not a {self.engine.name} array like its parameter. "
+                f"Convert it, as with gv.convert(tree, {self.engine.name!r})."
+            )
+        expected = tuple(getattr(self.leaves[position], "shape", ()))
+        if tuple(leaf.shape) != expected:
+            raise StructureError(
+                f"{caller}: the {role} at {self.structure.locate(position)} has shape "
+                f"{tuple(leaf.shape)}, but its parameter has shape {expected}."
+            )
+        return self.engine.read(leaf)
+
+    def _require_still(self, position: int, caller: str) -> None:
+        if _moves(self.engine, self.leaves[position]):
+            raise StructureError(
+                f"{caller}: the parameter at {self.structure.locate(position)} was frozen when "
+                "the optimizer was made, and has no state. Make a new optimizer."
+            )
+
+    def _differ(self, first: Array, second: Array) -> bool:
+        engine = self.engine
+        pair: Arrays = [first, second]
+        if any(engine.is_sparse(part) or not engine.is_concrete(part) for part in pair):
+            return False
+        return bool(engine.namespace.any((first < second) | (first > second)))
+
+
+def _moves(engine: Engine, leaf: Any) -> bool:
+    if type(leaf) is float:
+        return engine.is_built_in
+    return engine.is_floating(leaf) and not engine.is_frozen(leaf)

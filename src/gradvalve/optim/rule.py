@@ -1,0 +1,103 @@
+"""A rule is an optimizer's formula: pure, elementwise, and unaware of trees and of state.
+
+`Descent` applies one to the leaves of a single step. It works out the step's scalars once, and
+deals with half precision and with sparse gradients, so that no formula has to.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+from gradvalve.engines.functional import Functional
+from gradvalve.engines.protocol import Arrays
+from gradvalve.typing import Array
+
+
+class Rule(ABC):
+    """The formula for one parameter."""
+
+    @property
+    @abstractmethod
+    def slots(self) -> tuple[str, ...]:
+        """The names of the arrays kept for each parameter. Each starts as zeros of its shape."""
+
+    @property
+    def rests_at_zero(self) -> bool:
+        """Whether a zero gradient changes nothing, so that leaving out a row is exact."""
+        return False
+
+    @abstractmethod
+    def factors(self, xp: Any, rate: Any, count: Any) -> Sequence[Any]:
+        """Return the scalars of step number `count`, from 1. Each is a float or a traced one."""
+
+    @abstractmethod
+    def apply(
+        self, xp: Any, factors: Sequence[Any], value: Array, gradient: Array, slots: Arrays
+    ) -> tuple[Array, Arrays]:
+        """Return the new value and slots. All the arrays have one shape and dtype."""
+
+
+class Change(NamedTuple):
+    """The new contents of a parameter and its slots: whole, or for the rows `indices` alone."""
+
+    indices: Array | None
+    value: Array
+    slots: Arrays
+
+
+class Descent:
+    """One step of a rule, at a given rate, for any leaves. With `detach`, of values alone."""
+
+    def __init__(
+        self, kernels: Functional, rule: Rule, rate: Any, step: Any, *, lazy: bool, detach: bool
+    ) -> None:
+        if detach and not isinstance(rate, float):
+            rate = kernels.detached(rate)
+        if not isinstance(step, int):
+            step = kernels.cast(step, kernels.engine.widest_float(step))
+        self._kernels = kernels
+        self._rule = rule
+        self._detach = detach
+        self._takes_rows = lazy or rule.rests_at_zero
+        self._factors = rule.factors(kernels.xp, rate, step + 1)
+        self._factors_by_dtype: dict[Any, list[Any]] = {}
+
+    def change(self, value: Array, gradient: Array, slots: Arrays) -> Change:
+        """Return what `gradient` makes of one leaf."""
+        kernels, engine, xp = self._kernels, self._kernels.engine, self._kernels.xp
+        indices = None
+        if engine.is_sparse(gradient):
+            rows = engine.as_rows(gradient) if self._takes_rows else None
+            if rows is None:
+                gradient = engine.to_dense(gradient)
+            else:
+                indices = rows.indices
+                gradient = rows.with_values(kernels.widened(rows.values)).totals()
+                value, *slots = (xp.take(whole, indices, axis=0) for whole in (value, *slots))
+        if self._detach:
+            value, gradient = kernels.detached(value), kernels.detached(gradient)
+        wide = kernels.widened(value)
+        gradient = kernels.cast(gradient, wide.dtype)
+        moved, slots = self._rule.apply(xp, self._factors_in(wide.dtype), wide, gradient, slots)
+        return Change(indices, kernels.cast(moved, value.dtype), slots)
+
+    def _factors_in(self, dtype: Any) -> list[Any]:
+        # A float64 array, even one without axes, would promote a float32 parameter.
+        if dtype not in self._factors_by_dtype:
+            self._factors_by_dtype[dtype] = [
+                factor if isinstance(factor, float) else self._kernels.cast(factor, dtype)
+                for factor in self._factors
+            ]
+        return self._factors_by_dtype[dtype]
+
+
+def hyperparameter(caller: str, name: str, value: Any, *, below: float = math.inf) -> float:
+    """Return `value` as a float, which must be at least 0 and less than `below`."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{caller}: {name} must be a number, not a {type(value).__name__}")
+    if not 0 <= float(value) < below:
+        limit = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(f"{caller}: {name} must be at least 0 and {limit}, not {value}")
+    return float(value)

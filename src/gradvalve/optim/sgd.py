@@ -1,0 +1,72 @@
+"""Stochastic gradient descent, with momentum and weight decay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gradvalve.engines.protocol import Arrays
+from gradvalve.optim.optimizer import Optimizer
+from gradvalve.optim.rate import LearningRate
+from gradvalve.optim.rule import Rule, hyperparameter
+from gradvalve.typing import Array, Tree
+
+
+@dataclass(frozen=True)
+class _SGDRule(Rule):
+    momentum: float
+    nesterov: bool
+    weight_decay: float
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
+
+    @property
+    def rests_at_zero(self) -> bool:
+        return not self.momentum and not self.weight_decay
+
+    def factors(self, xp: Any, rate: Any, count: Any) -> Sequence[Any]:
+        return [rate]
+
+    def apply(
+        self, xp: Any, factors: Sequence[Any], value: Array, gradient: Array, slots: Arrays
+    ) -> tuple[Array, Arrays]:
+        (rate,) = factors
+        if self.weight_decay:
+            gradient = gradient + self.weight_decay * value
+        if not self.momentum:
+            return value - rate * gradient, []
+        velocity = self.momentum * slots[0] + gradient
+        direction = gradient + self.momentum * velocity if self.nesterov else velocity
+        return value - rate * direction, [velocity]
+
+
+class SGD(Optimizer):
+    """Gradient descent, as `torch.optim.SGD` without dampening.
+
+    `lr` is a number, or a function of the step count, which starts at 0. With `lazy`, a sparse
+    gradient leaves the rows that it does not touch as they are, momentum and decay included.
+
+    >>> import gradvalve as gv
+    >>> optimizer = gv.optim.SGD(1.0, lr=0.25, momentum=0.5)
+    >>> optimizer.step(1.0), optimizer.step(1.0)
+    (0.75, 0.375)
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        params: Tree,
+        lr: LearningRate,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+        *,
+        lazy: bool = False,
+    ) -> None:
+        momentum = hyperparameter("SGD", "momentum", momentum)
+        if nesterov and not momentum:
+            raise ValueError("SGD: nesterov needs a momentum above 0")
+        weight_decay = hyperparameter("SGD", "weight_decay", weight_decay)
+        super().__init__(params, lr, _SGDRule(momentum, bool(nesterov), weight_decay), lazy=lazy)
