@@ -80,6 +80,7 @@ def test_a_masked_entry_is_as_good_as_absent(engine, function):
     assert_close(hessian, np.pad(expected[2], (0, 1)))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in reduce")
 def test_logsumexp_is_max_where_that_is_infinite(engine):
     rows = [[-INF, -INF], [INF, 0.0], [INF, INF], [-INF, 3.0]]
 

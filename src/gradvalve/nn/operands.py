@@ -27,12 +27,11 @@ def leading(caller: str, x: Any) -> tuple[Functional, Array]:
     if engine.is_sparse(x):
         raise EngineError(f"nn.{caller}: expected a dense array. Make the sparse one dense first.")
     kernels = functional_named(engine.name)
-    x = kernels.operand(x)
     if engine.is_floating(x):
-        return kernels, x
+        return kernels, kernels.operand(x)
     if not kernels.xp.isdtype(x.dtype, ("integral", "bool")):
         raise NotDifferentiableError(f"nn.{caller}: expected real numbers, not {x.dtype}")
-    return kernels, x * 1.0
+    return kernels, kernels.operand(x) * 1.0
 
 
 def beside(caller: str, name: str, value: Any, kernels: Functional, like: Array) -> Array:
@@ -72,7 +71,7 @@ def indices(caller: str, name: str, value: Array, kernels: Functional) -> Array:
 def if_in_range(kernels: Functional, result: Array, is_valid: Array, message: str) -> Array:
     """Return `result`, or raise `IndexError` unless the scalar `is_valid` holds.
 
-    Where the engine cannot raise, the factor is NaN, which spoils the gradient along with the value.
+    Where the engine cannot raise, a factor of NaN spoils both the value and its gradient.
     """
     engine = kernels.engine
     if not engine.is_concrete(is_valid):

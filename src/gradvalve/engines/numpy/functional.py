@@ -1,17 +1,12 @@
-"""The built-in engine's kernels: the fewest core ops that do the job, applied directly.
-
-Eagerly each op costs a record, and compiled they fuse, so no op here is special to `nn`.
-"""
+"""The built-in engine's kernels: the fewest core ops that do the job, applied directly."""
 
 import math
 from typing import Any
 
-import numpy as np
-
 from gradvalve.autodiff.dtypes import INDEX
 from gradvalve.autodiff.numpy_api import operands
-from gradvalve.autodiff.ops import elementwise, indexing, reductions, valves
-from gradvalve.autodiff.ops.layout import reshaped
+from gradvalve.autodiff.ops import elementwise, indexing, reductions, softmax, valves
+from gradvalve.autodiff.ops.layout import moved_axis
 from gradvalve.engines.functional import Functional
 from gradvalve.engines.numpy import ENGINE
 from gradvalve.typing import Array
@@ -40,34 +35,27 @@ class _NumpyFunctional(Functional):
         return x * (0.5 + 0.5 * elementwise.erf(x * math.sqrt(0.5)))
 
     def softmax(self, x: Array, axis: int) -> Array:
-        exponentials = elementwise.exp(_less_largest(x, axis))
+        exponentials = elementwise.exp(softmax.less_largest(x, axis))
         return elementwise.divide(exponentials, reductions.sum_(exponentials, axes=(axis,)))
 
     def log_softmax(self, x: Array, axis: int) -> Array:
-        shifted = _less_largest(x, axis)
-        total = reductions.sum_(elementwise.exp(shifted), axes=(axis,))
-        return elementwise.subtract(shifted, elementwise.log(total))
+        return softmax.log_softmax(x, axis)
 
     def expectation(
         self, shares: Array, logarithms: Array, axis: int | None, scale: float
     ) -> Array:
-        axes = tuple(range(len(shares.shape))) if axis is None else (axis,)
-        remaining = tuple(size for place, size in enumerate(shares.shape) if place not in axes)
+        if axis is not None:
+            last = len(shares.shape) - 1
+            shares, logarithms = moved_axis(shares, axis, last), moved_axis(logarithms, axis, last)
         # `chain` would turn a NaN share into 0 against a logarithm of 0, but only there.
-        with np.errstate(invalid="ignore"):
-            total = reductions.sum_(elementwise.chain(shares, logarithms), axes=axes)
-        return elementwise.multiply(reshaped(total, remaining), total.dtype.type(scale))
+        total = softmax.inner(shares, logarithms, 0 if axis is None else len(shares.shape) - 1)
+        return elementwise.multiply(total, total.dtype.type(scale))
 
     def look_up(self, table: Array, ids: Array, *, sparse: bool) -> Array:
         return (indexing.gather_rows if sparse else indexing.gather)(table, ids)
 
     def set_rows(self, dense: Array, indices: Array, values: Array) -> Array:
         return indexing.scatter_set(dense, values, self.cast(indices, INDEX))
-
-
-def _less_largest(x: Array, axis: int) -> Array:
-    """A shift changes no softmax, so its derivative need not be taken."""
-    return elementwise.subtract(x, reductions.max_(valves.stop_gradient(x), axes=(axis,)))
 
 
 FUNCTIONAL = _NumpyFunctional(ENGINE)
