@@ -8,7 +8,7 @@ The arrays that a call receives choose its engine, and the results are that engi
 array([-2., -4.])
 """
 
-from gradvalve import nn, optim
+from gradvalve import distributed, nn, optim
 from gradvalve.autodiff import Tensor, Variable
 from gradvalve.errors import (
     CheckpointError,
@@ -39,6 +39,7 @@ from gradvalve.gradients.valves import (
     stop_gradient,
     straight_through,
 )
+from gradvalve.serialization import load, save
 from gradvalve.sparse import RowSparse
 
 __all__ = [
@@ -62,17 +63,20 @@ __all__ = [
     "convert",
     "custom_gradient",
     "derivative",
+    "distributed",
     "grad",
     "hessian",
     "hvp",
     "jacobian",
     "jit",
     "jvp",
+    "load",
     "map_gradient",
     "namespace",
     "nn",
     "optim",
     "reverse_gradient",
+    "save",
     "scale_gradient",
     "stop_gradient",
     "straight_through",

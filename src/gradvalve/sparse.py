@@ -79,6 +79,11 @@ class RowSparse:
         return self.values.dtype
 
     @property
+    def device(self) -> Any:
+        """The device of the values."""
+        return self.values.device
+
+    @property
     def ndim(self) -> int:
         """The number of axes of the dense array."""
         return len(self.shape)

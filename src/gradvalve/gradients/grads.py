@@ -230,6 +230,15 @@ class Grads(GradientTree):
             and len(self._layout.distinct) == len(self._layout.slots)
         )
 
+    def _adopts_owners(self, other: Tree) -> bool:
+        """Whether only `other` can be indexed by parameter, as the result then should be."""
+        return (
+            isinstance(other, Grads)
+            and self._layout.owners is None
+            and other._layout.owners is not None
+            and not other._adopts_ties(self)
+        )
+
     def _operands(self, other: Tree, caller: str) -> dict[int, Any]:
         """Return what to combine with the gradient in each slot, having checked all of it."""
         is_array = engine_of_leaf(other) is not None
@@ -240,7 +249,7 @@ class Grads(GradientTree):
         return {slot: scalar_for(engine, scalar, self._store[slot]) for slot in self._slots()}
 
     def _combine(self, operation: Operation, other: Tree, reflected: bool = False) -> Self:
-        if self._adopts_ties(other):
+        if self._adopts_ties(other) or self._adopts_owners(other):
             return other._combine(operation, self, not reflected)  # type: ignore[no-any-return]
         engine, results = self._engine(), []
         for slot, operand in self._operands(other, _CALLERS[operation]).items():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol
 
 from gradvalve.engines.protocol import Arrays, Engine
-from gradvalve.errors import NotDifferentiableError, StructureError
+from gradvalve.errors import StructureError
 from gradvalve.gradients.operands import cast, shape_of
 from gradvalve.gradients.primals import Argnums, Primals
 from gradvalve.gradients.transforms import FlatCall, named_after, scalar_loss
@@ -137,8 +137,8 @@ def _blocks(primals: Primals, call: FlatCall) -> list[Arrays]:
     if _size(outputs) > max(_MANY_OUTPUTS, 4 * _size(inputs)):
         try:
             return _blocks_by_columns(primals, call, outputs)
-        except NotDifferentiableError:
-            pass  # A rule on the way has no forward mode.
+        except (TypeError, RuntimeError):
+            pass  # A rule on the way has no forward mode, which each engine says in its own way.
 
     def pull(index: int, head: Array) -> Arrays:
         heads = [head if other == index else None for other in range(len(outputs))]

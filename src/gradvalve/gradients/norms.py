@@ -34,12 +34,12 @@ def dot(engine: Engine, lefts: Arrays, rights: Arrays) -> Array:
     dtype = _result_dtype(engine, lefts + rights)
     pairs = [_dense_pair(engine, left, right) for left, right in zip(lefts, rights, strict=True)]
     widened = ((cast(engine, left, wide), cast(engine, right, wide)) for left, right in pairs)
-    if dtype != wide:
+    if _has_room(engine, lefts + rights):
         return cast(engine, _total([xp.sum(left * right) for left, right in widened]), dtype)
 
     # Scale only if some product is near overflow: otherwise small terms would vanish for nothing.
     pairs = list(widened)
-    exponent = 1024 if wide.itemsize == 8 else 128
+    exponent = 1024 if wide == xp.float64 else 128
     roots = [
         xp.sqrt(xp.abs(engine.stop_gradient(left))) * xp.sqrt(xp.abs(engine.stop_gradient(right)))
         for left, right in pairs
@@ -48,7 +48,7 @@ def dot(engine: Engine, lefts: Arrays, rights: Arrays) -> Array:
     tiny = engine.scalar(2.0 ** -(exponent // 2 + 8), peak)
     shrink = xp.where(peak > 2.0 ** (exponent // 2 - 20), tiny, engine.scalar(1.0, peak))
     total = _total([xp.sum((left * shrink) * (right * shrink)) for left, right in pairs])
-    # XLA would turn two divisions into one by a square that underflows.
+    # Not two divisions: XLA would make them one, by a square that underflows.
     grow = 1.0 / shrink
     return total * grow * grow
 
@@ -106,11 +106,11 @@ def _norm_parts(engine: Engine, gradients: Arrays) -> tuple[Array, Array | None]
     wide = engine.widest_float(gradients[0])
     arrays = [values_of(engine, gradient) for gradient in gradients]
     scale = None
-    if _result_dtype(engine, gradients) != wide:
+    if _has_room(engine, gradients):
         total = _total([xp.sum(xp.square(cast(engine, array, wide))) for array in arrays])
     else:
         # Both the scale and its reciprocal stay normal numbers: XLA flushes any others to zero.
-        smallest = 2.0**-1020 if wide.itemsize == 8 else 2.0**-124
+        smallest = 2.0**-1020 if wide == xp.float64 else 2.0**-124
         sizes = [xp.abs(cast(engine, engine.stop_gradient(array), wide)) for array in arrays]
         scale = xp.clip(_peak(engine, sizes), smallest, 1 / smallest)
         del sizes
@@ -129,6 +129,12 @@ def _peak(engine: Engine, sizes: Arrays) -> Array:
 
 def _total(terms: Arrays) -> Array:
     return functools.reduce(operator.add, terms)
+
+
+def _has_room(engine: Engine, gradients: Arrays) -> bool:
+    """Whether there is a dtype in which any product of two of these values is finite."""
+    has_double = engine.widest_float(gradients[0]) == engine.namespace.float64
+    return has_double and all(gradient.dtype.itemsize <= 4 for gradient in gradients)
 
 
 def _result_dtype(engine: Engine, gradients: Arrays) -> Any:

@@ -29,7 +29,12 @@ class Argument:
     """One tree to differentiate. Its `positions` are those of the distinct floating leaves."""
 
     def __init__(
-        self, leaves: list[Any], structure: Structure, engine: Engine, beside: Tree, caller: str
+        self,
+        leaves: list[Any],
+        structure: Structure,
+        engine: Engine,
+        beside: Sequence[Tree],
+        caller: str,
     ) -> None:
         self.leaves = leaves
         self.structure = structure
@@ -57,11 +62,11 @@ class Argument:
         if numbers and (engine.is_built_in or not any(map(engine.is_array, leaves))):
             self._admit_numbers(numbers, beside)
 
-    def _admit_numbers(self, numbers: list[int], beside: Tree) -> None:
+    def _admit_numbers(self, numbers: list[int], beside: Sequence[Tree]) -> None:
         engine = self.engine
         like = _widest(engine, self.leaves)
         if like is None:
-            like = _widest(engine, flatten_arrays(beside)[0])
+            like = _widest(engine, [leaf for tree in beside for leaf in flatten_arrays(tree)[0]])
         self.number_like = engine.namespace.asarray(0.0) if like is None else like
         for position in numbers:
             number = float(self.leaves[position])

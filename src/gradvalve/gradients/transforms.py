@@ -105,7 +105,7 @@ def jvp(
         raise StructureError(
             f"jvp: there are {len(primals)} primals and {len(tangents)} tangents. Give one each."
         )
-    points = Primals(primals, (primals, tangents), "jvp")
+    points = Primals(primals, (*primals, *tangents), "jvp")
     directions = [
         direction
         for argument, tangent in zip(points.arguments, tangents, strict=True)

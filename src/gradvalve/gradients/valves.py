@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradvalve.engines import engine_of_leaf, engine_of_type, find_engine
-from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.engines.protocol import Arrays, Engine, FlatFunction
 from gradvalve.errors import NotDifferentiableError, StructureError
 from gradvalve.gradients import norms
 from gradvalve.gradients.arithmetic import map_linear
@@ -82,7 +82,7 @@ def clip_gradient(x: Tree, *, max_value: Any = None, max_norm: Any = None) -> Tr
     if (max_value is None) == (max_norm is None):
         raise StructureError(f"{caller}: give exactly one of max_value and max_norm")
 
-    def make_rule(engine: Engine) -> Callable[[Arrays], Arrays]:
+    def make_rule(engine: Engine) -> FlatFunction:
         role, given = ("max_value", max_value) if max_norm is None else ("max_norm", max_norm)
         limit = bound_operand(engine, given, caller, role)
         if not isinstance(limit, float):
@@ -108,7 +108,7 @@ def map_gradient(x: Tree, fn: Callable[[Array], Array]) -> Tree:
     if not callable(fn):
         raise StructureError(f"{caller}: fn must be a function, not {describe(fn)}")
 
-    def make_rule(engine: Engine) -> Callable[[Arrays], Arrays]:
+    def make_rule(engine: Engine) -> FlatFunction:
         def apply(gradient: Array) -> Array:
             # Another branch may be given the same array, and `fn` may write to its argument.
             result = fn(map_linear(engine, gradient, engine.copy))
@@ -203,7 +203,7 @@ def _scale_by_array(x: Tree, scale: Any, negate: bool, caller: str) -> Tree:
     return _each_leaf(x, caller, valve)
 
 
-def _hook(x: Tree, caller: str, make_rule: Callable[[Engine], Callable[[Arrays], Arrays]]) -> Tree:
+def _hook(x: Tree, caller: str, make_rule: Callable[[Engine], FlatFunction]) -> Tree:
     """Pass the gradients that reach `x` together through a rule, a tied parameter's once."""
     leaves, structure = flatten_arrays(x)
     engine = find_engine(leaves, caller, structure)
