@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.numpy_api.operands import operand
 from gradvalve.autodiff.tensor import Number, Tensor, as_number
 from gradvalve.autodiff.variable import Variable
@@ -26,6 +27,8 @@ class Binding:
     captured: list[Variable]
     inputs: list[int]
     """The source of each of the computation's inputs."""
+    converted: list[tuple[int, DType]]
+    """The inputs that were not arrays of the dtype that the code takes, with that dtype."""
     updated: list[int]
     """The source of each Variable that the computation assigns."""
     results: list[tuple[int, Any]]
@@ -61,6 +64,16 @@ class Binding:
         results = [(kind, id(what) if kind == _STATIC else what) for kind, what in self.results]
         captured = list(map(id, self.captured))
         return captured, self.inputs, self.updated, results, self.result_structure
+
+    def arrays(self, sources: list[Any]) -> list[Array]:
+        """The computation's inputs."""
+        arrays = [
+            source.buffer if type(source := sources[position]) is Variable else source
+            for position in self.inputs
+        ]
+        for place, dtype in self.converted:
+            arrays[place] = np.asarray(arrays[place], dtype)
+        return arrays
 
     def result(self, outputs: list[Array], sources: list[Any]) -> Tree:
         """The function's result, from the computation's outputs."""
@@ -112,9 +125,16 @@ def stage(
         results = list(map(described, result_leaves))
     computation = trace.finish(outputs)
     sources |= {node: source_of(variable) for node, variable in trace.variables.items()}
+
+    def needs_converting(node: Node) -> bool:
+        leaf = None if node in trace.variables else leaves[sources[node]]
+        return leaf is not None and (type(leaf) is not np.ndarray or leaf.dtype != node.dtype)
+
+    inputs = computation.inputs
     return computation, Binding(
         captured,
-        inputs=[sources[node] for node in computation.inputs],
+        inputs=[sources[node] for node in inputs],
+        converted=[(i, node.dtype) for i, node in enumerate(inputs) if needs_converting(node)],
         updated=[sources[node] for node in computation.updates],
         results=results,
         result_structure=result_structure,

@@ -7,13 +7,9 @@ from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from gradvalve.autodiff.trace import open_traces
-from gradvalve.autodiff.variable import Variable
 from gradvalve.compiler.binding import Binding, stage
 from gradvalve.compiler.graph import Computation
-from gradvalve.compiler.replay import replay
 from gradvalve.compiler.signature import signature_of
 from gradvalve.tree import Structure, flatten_arrays
 
@@ -23,18 +19,10 @@ _MAX_BINDINGS = 16
 _WARN_AFTER = 32
 
 
-class _Replayed(NamedTuple):
-    computation: Computation
-
-    def run(self, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
-        return replay(self.computation, inputs)
-
-    def describe(self) -> str:
-        return f"{len(self.computation.nodes())} nodes, all through NumPy"
-
-
 def _compile(computation: Computation) -> Any:
-    return _Replayed(computation)
+    from gradvalve.compiler.program import compile_program  # LLVM loads on first use.
+
+    return compile_program(computation)
 
 
 class _Entry(NamedTuple):
@@ -65,11 +53,14 @@ class CompiledFunction:
         leaves, structure = flatten_arrays((args, kwargs))
         binding, program, _ = self._entry(leaves, structure)
         sources = leaves + binding.captured
-        inputs = [_as_array(sources[position]) for position in binding.inputs]
-        outputs, updates = program.run(inputs)
-        for position, value in zip(binding.updated, updates, strict=True):
-            sources[position].adopt(value)
-        return binding.result(outputs, sources)
+        if not binding.updated:
+            return binding.result(program.run(binding.arrays(sources)), sources)
+        with self._lock:  # Steps that assign Variables take turns, so that none is lost.
+            for position in binding.updated:
+                variable = sources[position]
+                if not variable.is_unshared():
+                    variable.adopt(variable.buffer.copy())
+            return binding.result(program.run(binding.arrays(sources)), sources)
 
     def describe(self, *args: Any, **kwargs: Any) -> str:
         """The kernels, the memory and any op that runs through NumPy, for these arguments."""
@@ -109,7 +100,3 @@ class CompiledFunction:
                 stacklevel=5,
             )
         return program
-
-
-def _as_array(source: Any) -> Any:
-    return source.buffer if type(source) is Variable else np.asarray(source)

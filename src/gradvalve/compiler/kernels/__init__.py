@@ -1,0 +1,1 @@
+"""The kinds of kernel, one to a module. `kernel.py` says what a new kind must provide."""

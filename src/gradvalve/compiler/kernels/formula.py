@@ -1,0 +1,135 @@
+"""Formulas: the straight-line arithmetic inside a fused loop, or after a matrix product.
+
+A formula is a tuple of steps, each using the results of earlier ones. It starts from loads,
+constants and (after a matrix product) the `product`, and ends in stores and reductions.
+"""
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gradvalve.compiler.codegen.elementwise import ELEMENTWISE
+from gradvalve.compiler.codegen.values import Value, type_of
+from gradvalve.compiler.kernels.kernel import Frame
+
+REDUCTIONS = ("sum", "max", "min")
+
+# What each speculative op is in the careful version of a program, and in the fast one.
+SPECULATIVE = {"hopeful_chain": ("chain", "multiply"), "hopeful_add": ("chain_add", "multiply_add")}
+
+_WITH_ADDITION = {"multiply": "multiply_add", "chain": "chain_add", "hopeful_chain": "hopeful_add"}
+
+# Long functions are called rather than repeated where their time hardly counts.
+_LONG_FUNCTION = 20
+
+
+class Step(NamedTuple):
+    """One op. A load, store or reduction names an operand; a constant holds its bytes."""
+
+    op: str
+    dtype: np.dtype[Any]
+    arguments: tuple[int, ...] = ()
+    operand: int = -1
+    constant: bytes = b""
+
+
+Formula: TypeAlias = tuple[Step, ...]
+
+
+def op_cost(op: str) -> int:
+    """About how many instructions an op takes."""
+    return ELEMENTWISE[op].cost if op in ELEMENTWISE else 1
+
+
+def cost(formula: Formula) -> int:
+    """About how many instructions a formula takes for each vector."""
+    return sum(op_cost(step.op) for step in formula if step.op != "constant")
+
+
+def label(formula: Formula) -> str:
+    """The ops of a formula, each named once."""
+    plumbing = ("load", "store", "constant", "product")
+    names = (SPECULATIVE.get(step.op, (step.op,))[0] for step in formula)
+    return " ".join(dict.fromkeys(name for name in names if name not in plumbing))
+
+
+def is_speculative(formula: Formula) -> bool:
+    """Whether the formula differs between the fast and the careful program."""
+    return any(step.op in SPECULATIVE for step in formula)
+
+
+def loads_before_storing(formula: Formula, written: int, read: int) -> bool:
+    """Whether one operand is loaded before another is stored, so that they may be the same."""
+    order = [(step.op, step.operand) for step in formula if step.operand in (written, read)]
+    return order == [("load", read), ("store", written)]
+
+
+def contract(formula: Formula) -> Formula:
+    """Joins each product that feeds only a sum with that sum.
+
+    A value that anything else uses is left alone, so it is the same number everywhere.
+    """
+    uses = collections.Counter(argument for step in formula for argument in step.arguments)
+    absorbed: dict[int, int] = {}
+    for position, step in enumerate(formula):
+        if step.op in ("add", "subtract") and step.dtype.kind == "f":
+            for term in step.arguments:
+                if uses[term] == 1 and formula[term].op in _WITH_ADDITION:
+                    absorbed[position] = term
+
+    steps: list[Step] = []
+    moved: dict[int, int] = {}
+    products = set(absorbed.values())
+    for position, step in enumerate(formula):
+        if position in products:
+            continue
+        op, old = step.op, step.arguments
+        if position in absorbed:
+            term = absorbed[position]
+            is_second = term == old[1]
+            op, old = (
+                _WITH_ADDITION[formula[term].op],
+                (*formula[term].arguments, old[not is_second]),
+            )
+        arguments = [moved[argument] for argument in old]
+        if position in absorbed and step.op == "subtract":
+            negated = 0 if is_second else 2
+            steps.append(Step("negative", step.dtype, (arguments[negated],)))
+            arguments[negated] = len(steps) - 1
+        moved[position] = len(steps)
+        steps.append(step._replace(op=op, arguments=tuple(arguments)))
+    return tuple(steps)
+
+
+def evaluate(
+    formula: Formula,
+    frame: Frame,
+    lanes: int,
+    read: Callable[[Step], Value],
+    write: Callable[[Step, Value], None],
+    inline: bool = True,
+) -> None:
+    """Emits a formula for one vector. The caller provides its sources and takes its results."""
+    builder = frame.builder
+    values: dict[int, Value] = {}
+    for position, step in enumerate(formula):
+        arguments = [values[argument] for argument in step.arguments]
+        if step.op in ("load", "product"):
+            values[position] = read(step)
+        elif step.op == "store" or step.op in REDUCTIONS:
+            write(step, arguments[0])
+        elif step.op == "constant":
+            number = np.frombuffer(step.constant, step.dtype)[0].item()
+            values[position] = builder.constant(type_of(step.dtype, lanes), number)
+        elif step.op == "astype":
+            values[position] = arguments[0].astype(step.dtype)
+        else:
+            op = SPECULATIVE[step.op][not frame.careful] if step.op in SPECULATIVE else step.op
+            rule = ELEMENTWISE[op]
+            if inline or rule.cost < _LONG_FUNCTION:
+                values[position] = rule.emit(*arguments)
+            else:
+                name = f"{op}.{step.dtype.kind}"
+                values[position] = builder.call_shared(name, rule.emit, *arguments)

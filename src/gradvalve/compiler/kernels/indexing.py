@@ -1,0 +1,103 @@
+"""Kernels that follow indices. The indices that they are given are already known to be in range."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradvalve.compiler.codegen import elementwise
+from gradvalve.compiler.codegen.target import Target
+from gradvalve.compiler.codegen.values import smaller
+from gradvalve.compiler.kernels.kernel import Frame, Routine
+from gradvalve.compiler.views import View
+
+_ROWS_AHEAD = 8
+_PREFETCHED_BYTES = 512
+_CYCLES_PER_ROW = 20
+
+
+def _lanes(frame: Frame, width: int) -> int:
+    lanes = frame.builder.target.lanes(frame.operands[0].pointer.dtype.itemsize)
+    return min(lanes, 1 << (width - 1).bit_length())
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather(Routine):
+    """Views: a table of rows, the numbers of some rows, and those rows."""
+
+    def emit(self, frame: Frame) -> None:
+        builder, (table, numbers, result) = frame.builder, frame.operands
+        rows, width = result.shape
+        lanes, itemsize = _lanes(frame, width), table.pointer.dtype.itemsize
+        for row in builder.range(rows):
+            # The processor cannot guess where the next rows of a large table lie.
+            coming = table.at(numbers.at(smaller(row + _ROWS_AHEAD, rows - 1)).load())
+            for byte in range(0, min(width * itemsize, _PREFETCHED_BYTES), 64):
+                (coming + byte // itemsize).prefetch()
+            number = numbers.at(row).load()
+            for start, count in builder.vectors(width, lanes):
+                vector = table.at(number, start).load(lanes, count, table.strides[1])
+                result.at(row, start).store(vector, count)
+
+    def cycles(self, views: Sequence[View]) -> float:
+        return views[1].size * _CYCLES_PER_ROW + views[2].size / 4
+
+    def batch_axes(self, views: Sequence[View]) -> Sequence[int | None]:
+        return None, 0, 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Scatter(Routine):
+    """Views: rows, their numbers, and the table in which they are set or added, in order."""
+
+    adds: bool
+
+    def emit(self, frame: Frame) -> None:
+        builder, (values, numbers, table) = frame.builder, frame.operands
+        rows, width = values.shape
+        lanes = _lanes(frame, width)
+        for row in builder.range(rows):
+            number = numbers.at(row).load()
+            for start, count in builder.vectors(width, lanes):
+                vector = values.at(row, start).load(lanes, count, values.strides[1])
+                place = table.at(number, start)
+                if self.adds:
+                    vector = elementwise.add(place.load(lanes, count), vector)
+                place.store(vector, count)
+
+    def cycles(self, views: Sequence[View]) -> float:
+        return views[1].size * _CYCLES_PER_ROW + views[0].size / 4
+
+
+def _hash_bits(length: int) -> int:
+    """The table is kept under half full, so that searches are short."""
+    return length.bit_length() + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class FirstOccurrence(Routine):
+    """Views: integers, and for each the position of the first that equals it."""
+
+    def emit(self, frame: Frame) -> None:
+        builder, (keys, result) = frame.builder, frame.operands
+        bits = _hash_bits(keys.shape[0])
+        positions = frame.scratch.to(np.int64)
+        for slot in builder.range(1 << bits):
+            positions[slot] = -1
+        for position in builder.range(keys.shape[0]):
+            key = keys.at(position).load()
+            mixed = key.astype(np.uint64) * 0x9E3779B97F4A7C15  # 2**64 over the golden ratio.
+            probe = builder.cell((mixed >> (64 - bits)).astype(np.int64))
+            with builder.repeat() as again:
+                found = positions[probe.value]
+                found = (found < 0).select(builder.index(position), found)
+                positions[probe.value] = found
+                probe.value = (probe.value + 1) & ((1 << bits) - 1)
+                again.value = keys.at(found).load().differs(key)
+                result.at(position).store(found)
+
+    def label(self) -> str:
+        return "first occurrence"
+
+    def scratch_bytes(self, views: Sequence[View], target: Target, shares: int) -> int:
+        return 8 << _hash_bits(views[0].size)

@@ -1,0 +1,216 @@
+"""The fused loop: one formula over arrays of one shape, with any number of results.
+
+A result is stored, or reduced over the axes along which its view has stride 0. The last axis is
+vectorised. A reduction over the last axes lives in a register; any other accumulates in memory.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradvalve.compiler.codegen import elementwise
+from gradvalve.compiler.codegen.builder import Cell
+from gradvalve.compiler.codegen.pointers import Operand
+from gradvalve.compiler.codegen.values import Index, Value, type_of
+from gradvalve.compiler.kernels import formula as formulas
+from gradvalve.compiler.kernels.formula import REDUCTIONS, Formula, Step
+from gradvalve.compiler.kernels.kernel import Frame, Mode, Routine
+from gradvalve.compiler.views import View, merge_axes
+
+_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": elementwise.add,
+    "max": elementwise.maximum,
+    "min": elementwise.minimum,
+}
+
+# A float32 sum of more terms than this is kept in float64, to be as accurate as NumPy's pairwise.
+_LONG_SUM = 2048
+# Below this many elements, long functions are called and not inlined.
+_FEW_ELEMENTS = 256
+# Two vectors at a time hide the latency of a formula, unless it is too long for the registers.
+_MOST_STEPS_TO_DOUBLE = 24
+_ELEMENTS_PER_SHARE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop(Routine):
+    """Evaluates a formula at every index. All views have the same shape."""
+
+    formula: Formula
+
+    def emit(self, frame: Frame) -> None:
+        _Nest(self.formula, frame).emit()
+
+    def label(self) -> str:
+        return f"loop {formulas.label(self.formula) or 'copy'}"
+
+    def cycles(self, views: Sequence[View]) -> float:
+        return views[0].size * views[0].dtype.itemsize * (formulas.cost(self.formula) + 2) / 48
+
+    def _reduced_along_first_axis(self, views: Sequence[View]) -> set[str]:
+        reductions = (step for step in self.formula if step.op in REDUCTIONS)
+        return {step.op for step in reductions if views[step.operand].strides[0] == 0}
+
+    def batch_axes(self, views: Sequence[View]) -> Sequence[int | None] | None:
+        if not views[0].shape or self._reduced_along_first_axis(views) - {"sum"}:
+            return None
+        return [0] * len(views)
+
+    def most_shares(self, views: Sequence[View]) -> int:
+        if not views[0].shape or self._reduced_along_first_axis(views):
+            return 1
+        shape, _ = merge_axes(views[0].shape, [view.strides for view in views])
+        return shape[0] if len(shape) > 1 else shape[0] // _ELEMENTS_PER_SHARE
+
+    def may_overwrite(self, written: int, read: int) -> bool:
+        return formulas.loads_before_storing(self.formula, written, read)
+
+    def is_speculative(self) -> bool:
+        return formulas.is_speculative(self.formula)
+
+
+def _identity(reduction: str, dtype: np.dtype[Any]) -> float:
+    if reduction == "sum":
+        return 0
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if reduction == "max" else np.iinfo(dtype).max
+    lowest, highest = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
+    return lowest if reduction == "max" else highest
+
+
+def _across_lanes(reduction: str, value: Value) -> Value:
+    while (half := value.type.lanes // 2) > 1:
+        low, high = value.shuffle(range(half)), value.shuffle(range(half, 2 * half))
+        value = _COMBINE[reduction](low, high)
+    return _COMBINE[reduction](value.lane(0), value.lane(1)) if half else value
+
+
+class _Nest:
+    """Emits the loops of one kernel."""
+
+    def __init__(self, formula: Formula, frame: Frame) -> None:
+        self.formula, self.frame, self.builder = formula, frame, frame.builder
+        shape, strides = merge_axes(frame.operands[0].shape, [o.strides for o in frame.operands])
+        self.shape = shape or (1,)
+        self.operands = [
+            Operand(operand.pointer, self.shape, steps or (0,))
+            for operand, steps in zip(frame.operands, strides, strict=True)
+        ]
+        self.lanes = self._choose_lanes()
+        self.reductions = [step for step in formula if step.op in REDUCTIONS]
+        self.accumulators: dict[int, Cell] = {}
+        self.invariants: dict[int, Value] = {}
+
+    def _choose_lanes(self) -> int:
+        sizes = [step.dtype.itemsize for step in self.formula if step.dtype.kind == "f"]
+        sizes = sizes or [max(4, *(step.dtype.itemsize for step in self.formula))]
+        lanes, length = self.builder.target.lanes(min(sizes)), self.shape[-1]
+        divides_well = length % (2 * lanes) == 0 or length > 16 * lanes
+        is_long = math.prod(self.shape) >= _FEW_ELEMENTS
+        if divides_well and is_long and len(self.formula) <= _MOST_STEPS_TO_DOUBLE:
+            return 2 * lanes
+        return min(lanes, 1 << (length - 1).bit_length())
+
+    def _varies_up_to(self, operand: int) -> int:
+        """The number of outer loops that decide which element of an operand is meant."""
+        strides = self.operands[operand].strides
+        return max((axis + 1 for axis, stride in enumerate(strides) if stride), default=0)
+
+    def _is_revisited(self, step: Step) -> bool:
+        return 0 in self.operands[step.operand].strides[: self._varies_up_to(step.operand)]
+
+    def _indices(self, axis: int) -> Iterator[Index]:
+        if axis == 0 and self.frame.shares > 1:
+            return self.builder.range_not_empty(*self.frame.part_of(self.shape[0]))
+        return self.builder.range(self.shape[axis])
+
+    def _vectors(self) -> Iterator[tuple[Index, int]]:
+        length, lanes, frame = self.shape[-1], self.lanes, self.frame
+        if len(self.shape) > 1 or frame.shares == 1:
+            yield from self.builder.vectors(length, lanes)
+            return
+        first, last = frame.part_of(length // lanes)
+        for start in self.builder.range_not_empty(first * lanes, last * lanes, lanes):
+            yield start, lanes
+        if length % lanes:
+            with self.builder.when(self.builder.index(frame.share).equals(0)):
+                yield length - length % lanes, length % lanes
+
+    def emit(self) -> None:
+        for step in self.reductions:
+            if self._is_revisited(step) and self.frame.modes[step.operand] is not Mode.ADD:
+                self._initialize(step, ())
+        self._emit_level(())
+
+    def _initialize(self, step: Step, indices: tuple[Index, ...]) -> None:
+        result, axis = self.operands[step.operand], len(indices)
+        identity = _identity(step.op, step.dtype)
+        if axis == len(self.shape):
+            result.at(*indices)[0] = identity
+        elif result.strides[axis] == 0:
+            self._initialize(step, (*indices, 0))
+        elif axis < len(self.shape) - 1:
+            for index in self._indices(axis):
+                self._initialize(step, (*indices, index))
+        else:
+            vector = self.builder.constant(type_of(step.dtype, self.lanes), identity)
+            for start, count in self._vectors():
+                result.at(*indices, start).store(vector, count, result.strides[axis])
+
+    def _emit_level(self, indices: tuple[Index, ...]) -> None:
+        """Emits what is done once for these outer indices, and the loops inside."""
+        depth = len(indices)
+        for step in self.formula:
+            if step.op == "load" and self._varies_up_to(step.operand) == depth:
+                pointer = self.operands[step.operand].at(*indices)
+                self.invariants[step.operand] = pointer.load(self.lanes, stride=0)
+        reductions = [s for s in self.reductions if self._varies_up_to(s.operand) == depth]
+        for step in reductions:
+            is_long_sum = step.op == "sum" and math.prod(self.shape[depth:]) > _LONG_SUM
+            dtype = np.float64 if is_long_sum and step.dtype.kind == "f" else step.dtype
+            start = self.builder.constant(
+                type_of(dtype, self.lanes), _identity(step.op, step.dtype)
+            )
+            self.accumulators[step.operand] = self.builder.cell(start)
+
+        if depth < len(self.shape) - 1:
+            for index in self._indices(depth):
+                self._emit_level((*indices, index))
+        else:
+            for index, count in self._vectors():
+                self._emit_vector((*indices, index), count)
+
+        for step in reductions:
+            total = _across_lanes(step.op, self.accumulators[step.operand].value)
+            self._store(step, indices, total.astype(step.dtype), 1)
+
+    def _emit_vector(self, indices: tuple[Index, ...], count: int) -> None:
+        def read(step: Step) -> Value:
+            if step.operand in self.invariants:
+                return self.invariants[step.operand]
+            source = self.operands[step.operand]
+            return source.at(*indices).load(self.lanes, count, source.strides[-1])
+
+        def write(step: Step, value: Value) -> None:
+            if step.operand not in self.accumulators:
+                self._store(step, indices, value, count)
+                return
+            total = self.accumulators[step.operand]
+            terms = value.padded(count, _identity(step.op, step.dtype))
+            total.value = _COMBINE[step.op](total.value, terms.astype(total.value.type.dtype))
+
+        inline = math.prod(self.shape) >= _FEW_ELEMENTS
+        inline = inline and (count == self.lanes or self.shape[-1] < 8 * self.lanes)
+        formulas.evaluate(self.formula, self.frame, self.lanes, read, write, inline)
+
+    def _store(self, step: Step, indices: tuple[Index, ...], value: Value, count: int) -> None:
+        result = self.operands[step.operand]
+        pointer, stride = result.at(*indices), result.strides[-1]
+        adds = self.frame.modes[step.operand] is Mode.ADD
+        if adds or (step.op != "store" and self._is_revisited(step)):
+            so_far = pointer.load(value.type.lanes, count, stride)
+            value = _COMBINE["sum" if adds else step.op](so_far, value)
+        pointer.store(value, count, stride)

@@ -1,0 +1,57 @@
+"""Kernels that walk along the last axis in order: running sums, and the place of an extreme."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from gradvalve.compiler.codegen import elementwise
+from gradvalve.compiler.kernels.kernel import Frame, Routine
+from gradvalve.compiler.views import View
+
+
+class _AlongLastAxis(Routine):
+    def cycles(self, views: Sequence[View]) -> float:
+        return views[0].size * 3
+
+    def batch_axes(self, views: Sequence[View]) -> Sequence[int | None] | None:
+        return (0, 0) if len(views[0].shape) > 1 else None
+
+
+@dataclasses.dataclass(frozen=True)
+class RunningSum(_AlongLastAxis):
+    """Views: the terms, and their running sums."""
+
+    def emit(self, frame: Frame) -> None:
+        builder, (terms, sums) = frame.builder, frame.operands
+        for row in builder.grid(terms.shape[:-1]):
+            with builder.scope():
+                total = builder.cell(terms.at(*row).load())
+                sums.at(*row).store(total.value)
+                for index in builder.range(1, terms.shape[-1]):
+                    total.value = elementwise.add(total.value, terms.at(*row, index).load())
+                    sums.at(*row, index).store(total.value)
+
+    def label(self) -> str:
+        return "cumsum"
+
+
+@dataclasses.dataclass(frozen=True)
+class PlaceOfExtreme(_AlongLastAxis):
+    """Views: values, and the index of the first greatest (or least), or of the first NaN."""
+
+    greatest: bool
+
+    def emit(self, frame: Frame) -> None:
+        builder, (values, places) = frame.builder, frame.operands
+        for row in builder.grid(values.shape[:-1]):
+            with builder.scope():
+                best, place = builder.cell(values.at(*row).load()), builder.cell(0)
+                for index in builder.range(1, values.shape[-1]):
+                    value = values.at(*row, index).load()
+                    beaten = value <= best.value if self.greatest else value >= best.value
+                    keeps = beaten | best.value.is_nan()
+                    best.value = keeps.select(best.value, value)
+                    place.value = keeps.select(place.value, index)
+                places.at(*row).store(place.value)
+
+    def label(self) -> str:
+        return "argmax" if self.greatest else "argmin"

@@ -1,0 +1,77 @@
+"""Copying a matrix into rows, a square of vectors at a time where its columns are contiguous."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from gradvalve.compiler.codegen.builder import Builder
+from gradvalve.compiler.codegen.pointers import Operand
+from gradvalve.compiler.codegen.values import Index, Value
+from gradvalve.compiler.kernels.kernel import Frame, Routine
+from gradvalve.compiler.views import View
+
+_ROWS_PER_BLOCK = 64
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """Transposes a square by swapping its off-diagonal blocks, at each size of block."""
+    lanes = len(vectors)
+    vectors = list(vectors)
+    for level in range(lanes.bit_length() - 1):
+        block = 1 << level
+        upper = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
+        lower = [lane + lanes if lane & block else lane + block for lane in range(lanes)]
+        for row in range(lanes):
+            if not row & block:
+                first, second = vectors[row], vectors[row + block]
+                vectors[row] = first.shuffle(upper, second)
+                vectors[row + block] = first.shuffle(lower, second)
+    return vectors
+
+
+def copy_strip(
+    builder: Builder, source: Operand, target: Operand, rows: Index, columns: int, lanes: int
+) -> None:
+    """Copies a strip that is at most one vector wide. The target's rows are contiguous."""
+    done: Index = 0
+    if source.strides[0] == 1 and source.strides[1] != 1:
+        done = rows - rows % lanes
+        for row in builder.range(0, done, lanes):
+            square = [source.at(row, column).load(lanes) for column in range(columns)]
+            square += [square[0].like(0)] * (lanes - columns)
+            for offset, vector in enumerate(_transposed(square)):
+                (target.at(row) + offset * target.strides[0]).store(vector, columns)
+    for row in builder.range(done, rows):
+        target.at(row).store(source.at(row).load(lanes, columns, source.strides[1]), columns)
+
+
+def corner(operand: Operand, *indices: Index) -> Operand:
+    """The matrix of the last two axes that starts at an element."""
+    return Operand(operand.at(*indices), operand.shape[-2:], operand.strides[-2:])
+
+
+@dataclasses.dataclass(frozen=True)
+class Transpose(Routine):
+    """Copies a matrix with contiguous columns into one with contiguous rows."""
+
+    def emit(self, frame: Frame) -> None:
+        builder, (source, target) = frame.builder, frame.operands
+        rows, columns = source.shape
+        lanes = min(8, builder.target.lanes(source.pointer.dtype.itemsize))
+        whole_blocks, left_over = divmod(rows, _ROWS_PER_BLOCK)
+
+        def copy_rows(row: Index, count: int) -> None:
+            for column, width in builder.vectors(columns, lanes):
+                strips = corner(source, row, column), corner(target, row, column)
+                copy_strip(builder, *strips, count, width, lanes)
+
+        for block in builder.range(*frame.part_of(whole_blocks)):
+            copy_rows(block * _ROWS_PER_BLOCK, _ROWS_PER_BLOCK)
+        if left_over:
+            with builder.when(builder.index(frame.share).equals(0)):
+                copy_rows(rows - left_over, left_over)
+
+    def cycles(self, views: Sequence[View]) -> float:
+        return views[0].size / 2
+
+    def most_shares(self, views: Sequence[View]) -> int:
+        return views[0].shape[0] // _ROWS_PER_BLOCK

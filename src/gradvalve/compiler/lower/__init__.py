@@ -1,0 +1,1 @@
+"""From terms to work on buffers: statements that may still be fused, and finished kernels."""

@@ -1,0 +1,80 @@
+"""What the rule that lowers an op works with."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from gradvalve.compiler.kernels.kernel import Kernel, Mode
+from gradvalve.compiler.kernels.transpose import Transpose
+from gradvalve.compiler.simplify.terms import Term
+from gradvalve.compiler.views import View
+from gradvalve.typing import Shape
+
+_SMALLEST_BLOCK_TRANSPOSE = 4
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Statement:
+    """One elementwise op or reduction. Its views have one shape, without axes of length 1."""
+
+    op: str
+    operands: tuple[View, ...]
+    target: View
+    mode: Mode
+
+
+Item: TypeAlias = Statement | Kernel
+
+
+class Lowering:
+    """The work so far, and the view that holds each term."""
+
+    def __init__(self, sums: dict[Term, Term]) -> None:
+        self.items: list[Item] = []
+        self.views: dict[Term, View] = {}
+        self._sums = sums
+        self._totals: dict[Term, View] = {}
+        self._dense: dict[View, View] = {}
+
+    def result(self, term: Term) -> tuple[View, Mode]:
+        """Where a sum or a product goes: a new buffer, or a total that it is one term of."""
+        whole = self._sums.get(term, term)
+        if whole not in self._totals:
+            self._totals[whole] = View.new(term.shape, term.dtype)
+            return self._totals[whole], Mode.WRITE
+        return View.of(self._totals[whole].buffer, term.shape), Mode.ADD
+
+    def is_part_of_sum(self, term: Term) -> bool:
+        """Whether a term adds itself to a total in place."""
+        return term in self._sums
+
+    def assign(
+        self, target: View, op: str, operands: Sequence[View], mode: Mode = Mode.WRITE
+    ) -> View:
+        """Computes an op into `target`, to whose shape the operands are broadcast."""
+        if target.size:
+            squeezed = tuple([view.broadcast(target.shape).squeezed() for view in operands])
+            self.items.append(Statement(op, squeezed, target.squeezed(), mode))
+        return target
+
+    def copy(self, source: View) -> View:
+        """A copy of a view, in a buffer of its own and in C order."""
+        target = View.new(source.shape, source.dtype)
+        matrix = source.squeezed()
+        is_transposed = len(matrix.shape) == 2 and matrix.strides[0] == 1 and matrix.strides[1] > 1
+        if is_transposed and min(matrix.shape) >= _SMALLEST_BLOCK_TRANSPOSE:
+            self.items.append(Kernel.writing(Transpose(), matrix, target.squeezed()))
+            return target
+        return self.assign(target, "copy", [source])
+
+    def dense(self, view: View) -> View:
+        """The view's elements in C order, copied at most once however often they are asked for."""
+        if view.is_whole():
+            return view
+        if view not in self._dense:
+            self._dense[view] = self.copy(view)
+        return self._dense[view]
+
+    def reshaped(self, view: View, shape: Shape) -> View:
+        """A view in another shape, copied only if strides cannot describe that."""
+        return view.reshaped(shape) or View.of(self.dense(view).buffer, shape)

@@ -1,0 +1,117 @@
+"""The compiler from end to end, and the program that it makes.
+
+| Pass | Does |
+|---|---|
+| `simplify` | folds constants, drops needless ops, turns indexing into checks and plain copies |
+| `speculate` | lets `chain` be a plain product for as long as no NaN appears |
+| `lower` | gives each value a buffer or a view, and each op a statement or a kernel |
+| `fuse` | joins statements into loops, and short loops to matrix products |
+| `assign_in_place` | removes copies, so that Variables are updated where they are |
+| `schedule` | tiles the batch, and shares the work among threads |
+| `Layout` | places the temporaries in one arena |
+| `Table`, `Executable` | list the calls, and generate code for the distinct ones |
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradvalve.compiler.codegen.target import Target, chosen_target
+from gradvalve.compiler.fuse import fuse
+from gradvalve.compiler.graph import Computation
+from gradvalve.compiler.in_place import assign_in_place
+from gradvalve.compiler.lower.rules import has_rule
+from gradvalve.compiler.lower.walk import late_terms, lower
+from gradvalve.compiler.report import report
+from gradvalve.compiler.runtime.driver import NEEDS_PLAIN_ARRAYS
+from gradvalve.compiler.runtime.executable import Executable
+from gradvalve.compiler.runtime.layout import Layout, aligned_bytes
+from gradvalve.compiler.runtime.pool import POOL, thread_count
+from gradvalve.compiler.runtime.table import Table
+from gradvalve.compiler.schedule import Stage, schedule
+from gradvalve.compiler.simplify.rewrite import simplify
+from gradvalve.compiler.speculate import speculate
+from gradvalve.compiler.views import Home
+from gradvalve.typing import Array
+
+
+def plan(computation: Computation, threads: int) -> list[Stage]:
+    """Every pass that does not depend on the instruction set."""
+    simplified = simplify(computation)
+    # An op that runs through NumPy must not see a wrong NaN, nor be run a second time.
+    if all(map(has_rule, simplified.terms())):
+        speculate(simplified, late_terms(simplified))
+    lowered = lower(simplified, late_terms(simplified))
+    kernels = fuse(lowered.items, kept=[new for _, new in lowered.updates])
+    return schedule(assign_in_place(kernels, lowered.updates), threads)
+
+
+def compile_program(
+    computation: Computation, target: Target | None = None, threads: int | None = None
+) -> "Program":
+    """Compiles for the given target and threads, or else for those that the environment allows."""
+    return Program(
+        computation, plan(computation, threads or thread_count()), target or chosen_target()
+    )
+
+
+class Program:
+    """Native code for one computation. Any number of threads may run it at once."""
+
+    def __init__(self, computation: Computation, stages: list[Stage], target: Target) -> None:
+        self._target = target
+        self._output_specs = [(node.shape, node.dtype) for node in computation.outputs]
+        self._layout = Layout(stages, len(computation.inputs), len(computation.outputs), target)
+        self._table = Table(stages, self._layout)
+        self._description = report(stages, self._layout, target.name, len(self._table.functions))
+        self._fast = self._executable = Executable(self._table, target)
+        self._spare_arenas: list[Array] = []
+        for view in (v for stage in stages for call in stage.calls() for v in call.kernel.views):
+            if view.buffer.home is Home.CONSTANT:
+                view.buffer.contents = None  # The layout has its own copy.
+
+    def describe(self) -> str:
+        """The kernels, the memory, and any op that runs through NumPy."""
+        return self._description
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """Returns new arrays for the outputs, and overwrites the updated inputs.
+
+        Inputs must have the computation's shapes and dtypes. Those that are updated must be
+        C-contiguous and share memory with no other. If this raises, they are as they were.
+        """
+        layout = self._layout
+        if POOL.threads < layout.shares:
+            POOL.grow(layout.shares)
+        try:
+            arena = self._spare_arenas.pop()
+        except IndexError:
+            arena = aligned_bytes(layout.arena_bytes)
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._output_specs]
+        try:
+            self._run((arena, layout.constants, *inputs, *outputs))
+        finally:
+            self._spare_arenas.append(arena)
+        return outputs
+
+    def _run(self, arrays: tuple[Any, ...]) -> None:
+        executable = self._executable
+        for step in self._table.steps:
+            if not isinstance(step, int):
+                step.run(arrays)
+            elif status := POOL.run_segment(executable.address, step, arrays, POOL.address):
+                self._recover(status, arrays)
+                return
+
+    def _recover(self, status: int, arrays: tuple[Any, ...]) -> None:
+        """Starts again in a way that will work, or raises the error of the check that failed."""
+        if status == NEEDS_PLAIN_ARRAYS:
+            self._run(tuple(np.require(array, requirements="CAE") for array in arrays))
+            return
+        error = self._table.checks[status].error
+        if error is not None:
+            raise error()
+        if self._executable is self._fast:
+            self._executable = Executable(self._table, self._target, self._fast)
+        self._run(arrays)

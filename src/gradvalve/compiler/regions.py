@@ -1,0 +1,188 @@
+"""Finding the regions of a program that can be run one block of rows at a time.
+
+A kernel joins a region if, of what the region writes, each of its rows needs only that same row.
+Sums over the rows are allowed as results, but nothing in the region may read them. Whatever
+couples rows (a batch norm, a shifted slice, a transposed product) fails this test, and ends the
+region or waits behind it.
+"""
+
+import collections
+import dataclasses
+import enum
+
+from gradvalve.compiler.kernels.control import Check, Host
+from gradvalve.compiler.kernels.kernel import Kernel, Mode
+from gradvalve.compiler.views import Buffer, View
+
+FEWEST_ROWS = 16
+# About ten microseconds: less work than this is not worth handing to another thread.
+CYCLES_PER_SHARE = 30_000
+# A region is closed after this many kernels in a row that it cannot take, to keep the search linear.
+_PATIENCE = 64
+
+
+class Access(enum.Enum):
+    """How a block of rows touches a buffer."""
+
+    ROWS = enum.auto()  # Its own rows of the buffer, and no others.
+    SUM = enum.auto()  # Adds to all of it.
+    OTHER = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """A kernel, with the axis of each view along which it is cut."""
+
+    kernel: Kernel
+    rows: int
+    axes: tuple[int | None, ...]
+    accesses: tuple[Access, ...]
+
+
+@dataclasses.dataclass
+class Region:
+    """Kernels that are independent by row."""
+
+    rows: int
+    cuts: list[Cut] = dataclasses.field(default_factory=list)
+
+
+def _access(view: View, mode: Mode, axis: int | None) -> Access:
+    if axis is None or view.strides[axis] == 0:
+        return Access.OTHER if mode is Mode.READ else Access.SUM
+    step = view.strides[axis]
+    reaches = [
+        (length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)
+    ]
+    del reaches[axis]
+    lowest = view.offset + sum(reach for reach in reaches if reach < 0)
+    highest = view.offset + sum(reach for reach in reaches if reach > 0)
+    in_own_row = step * view.shape[axis] == view.buffer.size and lowest >= 0 and highest < step
+    return Access.ROWS if in_own_row else Access.OTHER
+
+
+def _cut(kernel: Kernel) -> Cut | None:
+    axes = kernel.routine.batch_axes(kernel.views)
+    if axes is None:
+        return None
+    rows = next(
+        v.shape[axis] for v, axis in zip(kernel.views, axes, strict=True) if axis is not None
+    )
+    accesses = tuple(map(_access, kernel.views, kernel.modes, axes))
+    return Cut(kernel, rows, tuple(axes), accesses) if rows >= FEWEST_ROWS else None
+
+
+class _Footprint:
+    """The buffers that some kernels touch, and how."""
+
+    def __init__(self) -> None:
+        self._modes: dict[Buffer, set[Mode]] = collections.defaultdict(set)
+        self._accesses: dict[Buffer, set[Access]] = collections.defaultdict(set)
+
+    def add(self, kernel: Kernel, cut: Cut | None = None) -> None:
+        for index, (view, mode) in enumerate(kernel.accesses()):
+            self._modes[view.buffer].add(mode)
+            if cut:
+                self._accesses[view.buffer].add(cut.accesses[index])
+
+    def _conflicts(self, view: View, mode: Mode) -> bool:
+        modes = self._modes.get(view.buffer)
+        return modes is not None and not (mode is Mode.READ and modes == {Mode.READ})
+
+    def must_precede(self, kernel: Kernel) -> bool:
+        """Whether the order matters. It does not between reads, nor between additions."""
+        return any(
+            self._conflicts(view, mode) and {mode} | self._modes[view.buffer] != {Mode.ADD}
+            for view, mode in kernel.accesses()
+        )
+
+    def is_touched_by(self, kernel: Kernel) -> bool:
+        return any(self._conflicts(view, mode) for view, mode in kernel.accesses())
+
+    def admits(self, cut: Cut) -> bool:
+        """Whether running block by block keeps every dependence on these kernels."""
+        return all(
+            not self._conflicts(view, mode)
+            or (access is not Access.OTHER and self._accesses[view.buffer] == {access})
+            for (view, mode), access in zip(cut.kernel.accesses(), cut.accesses, strict=True)
+        )
+
+
+class _Search:
+    """Sorts one run of kernels into regions."""
+
+    def __init__(self, kernels: list[Kernel]) -> None:
+        cuts = {kernel: cut for kernel in kernels if (cut := _cut(kernel))}
+        self.work: dict[int, float] = collections.defaultdict(float)
+        self.read_whole: set[Buffer] = set()
+        for kernel, cut in cuts.items():
+            self.work[cut.rows] += kernel.cycles()
+            for (view, mode), access in zip(kernel.accesses(), cut.accesses, strict=True):
+                if mode is Mode.READ and access is Access.OTHER:
+                    self.read_whole.add(view.buffer)
+        self.cuts = {k: cut for k, cut in cuts.items() if self.work[cut.rows] >= CYCLES_PER_SHARE}
+
+    def arrange(self, kernels: list[Kernel]) -> list[Kernel | Region]:
+        waiting = collections.deque(kernels)
+        arranged: list[Kernel | Region] = []
+        while waiting:
+            if waiting[0] in self.cuts:
+                before, region = self._grow(waiting)
+                arranged += [*self.arrange(before), region]
+            else:
+                arranged.append(waiting.popleft())
+        return arranged
+
+    def _grow(self, waiting: collections.deque[Kernel]) -> tuple[list[Kernel], Region]:
+        """Takes a region from the front, with the kernels that can be moved ahead of it."""
+        region = Region(self.cuts[waiting[0]].rows)
+        before: list[Kernel] = []
+        after: list[Kernel] = []
+        inside, behind = _Footprint(), _Footprint()
+        misses = 0
+        while waiting and misses < _PATIENCE:
+            kernel = waiting.popleft()
+            cut = self.cuts.get(kernel)
+            is_free = not behind.must_precede(kernel)
+            is_independent = is_free and not inside.is_touched_by(kernel)
+            # What others read whole, such as a scaled weight, would end the region from inside.
+            goes_first = is_independent and bool(region.cuts) and self._makes_a_whole(kernel)
+            misses += 1
+            if (
+                cut
+                and cut.rows == region.rows
+                and is_free
+                and not goes_first
+                and inside.admits(cut)
+            ):
+                region.cuts.append(cut)
+                inside.add(kernel, cut)
+                misses = 0
+            elif is_independent and not (cut and self._outranks(cut.rows, region.rows)):
+                before.append(kernel)
+            else:
+                after.append(kernel)
+                behind.add(kernel)
+        waiting.extendleft(reversed(after))
+        return before, region
+
+    def _makes_a_whole(self, kernel: Kernel) -> bool:
+        return any(m is not Mode.READ and v.buffer in self.read_whole for v, m in kernel.accesses())
+
+    def _outranks(self, rows: int, other: int) -> bool:
+        """A heavier batch is not moved ahead piecemeal: it waits to form a region of its own."""
+        return self.work[rows] > self.work[other]
+
+
+def find_regions(kernels: list[Kernel]) -> list[Kernel | Region]:
+    """The same work, with what can be tiled gathered into regions. Nothing crosses a failure."""
+    search = _Search(kernels)
+    arranged: list[Kernel | Region] = []
+    run: list[Kernel] = []
+    for kernel in kernels:
+        if isinstance(kernel.routine, Check | Host):
+            arranged += [*search.arrange(run), kernel]
+            run = []
+        else:
+            run.append(kernel)
+    return arranged + search.arrange(run)

@@ -1,0 +1,1 @@
+"""What runs a compiled program: its table of calls, the driver that walks it, and the threads."""

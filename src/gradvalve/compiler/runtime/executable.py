@@ -1,0 +1,55 @@
+"""A table with the machine code of its kernels: the thing that the driver can run."""
+
+import numpy as np
+
+from gradvalve.compiler.codegen.builder import Module
+from gradvalve.compiler.codegen.loader import LoadedCode
+from gradvalve.compiler.codegen.pointers import Operand, Pointer
+from gradvalve.compiler.codegen.target import Target
+from gradvalve.compiler.codegen.values import INDEX
+from gradvalve.compiler.kernels.kernel import Frame
+from gradvalve.compiler.runtime.pool import COMPILING
+from gradvalve.compiler.runtime.table import Function, Table
+
+
+def emit_module(functions: list[Function], target: Target, careful: bool) -> Module:
+    """The IR of some kernels, each named by its position in the list."""
+    module = Module(target)
+    for position, function in enumerate(functions):
+        kernel, splits = function.call.kernel, function.call.splits
+        builder = module.define(f"kernel{position}", INDEX)
+        arguments, share = builder.pointer_parameter(np.int64), builder.parameter()
+        operands = [
+            Operand(Pointer.at(arguments[index], view.dtype), view.shape, view.strides)
+            for index, view in enumerate(kernel.views)
+        ]
+        scratch = Pointer.at(arguments[len(operands)], np.uint8)
+        own_share = share if splits > 1 else 0
+        kernel.routine.emit(
+            Frame(builder, operands, kernel.modes, own_share, splits, scratch, careful)
+        )
+        builder.finish(0)
+    return module
+
+
+class Executable:
+    """Owns machine code, which is freed with it, and the words that point into that code.
+
+    The careful version of a program borrows every kernel that it has in common with the fast one.
+    """
+
+    def __init__(self, table: Table, target: Target, fast: "Executable | None" = None) -> None:
+        self._fast = fast
+        self._words = np.array(table.words, np.int64) if fast is None else fast._words.copy()
+        functions = [
+            function
+            for function in table.functions.values()
+            if fast is None or function.call.kernel.routine.is_speculative()
+        ]
+        module = emit_module(functions, target, careful=fast is not None)
+        with COMPILING:
+            self._code = LoadedCode(module)
+        for position, function in enumerate(functions):
+            self._words[function.words] = self._code.addresses[f"kernel{position}"]
+        self.address: int = self._words.ctypes.data
+        self.code_bytes = self._code.size

@@ -1,0 +1,147 @@
+"""Writing stages as the table that the driver walks. `driver.py` describes its records."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradvalve.compiler.kernels.control import Check, Host
+from gradvalve.compiler.runtime.driver import MOST_ARGUMENTS
+from gradvalve.compiler.runtime.layout import ARENA_SLOT, Layout
+from gradvalve.compiler.schedule import Call, Job, Stage
+from gradvalve.compiler.views import View
+
+
+class Place(NamedTuple):
+    """A view, for Python: in which of the call's arrays it lies, and where."""
+
+    slot: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def within(self, arrays: Sequence[Any]) -> np.ndarray[Any, Any]:
+        """The view as an array."""
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        memory = arrays[self.slot].reshape(-1).view(np.uint8)
+        return np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)
+
+
+class HostCall(NamedTuple):
+    """An op that runs through NumPy."""
+
+    evaluate: Callable[..., Any]
+    operands: list[Place]
+    result: Place
+
+    def run(self, arrays: Sequence[Any]) -> None:
+        """Computes the op from the arena, into the arena."""
+        with np.errstate(all="ignore"):
+            value = self.evaluate(*(operand.within(arrays) for operand in self.operands))
+        # An assigned Variable's buffer is marked read-only for everyone but this program.
+        owner = arrays[self.result.slot]
+        was_writeable, owner.flags.writeable = owner.flags.writeable, True
+        try:
+            self.result.within(arrays)[...] = value
+        finally:
+            owner.flags.writeable = was_writeable
+
+
+@dataclasses.dataclass
+class Function:
+    """One of the distinct kernels: a call of it, and the words that must hold its address."""
+
+    call: Call
+    words: list[int] = dataclasses.field(default_factory=list)
+
+
+class Table:
+    """The words of a program, lacking only the addresses of its functions.
+
+    Each of the `steps` is the offset of a native segment, or an op for NumPy.
+    """
+
+    def __init__(self, stages: list[Stage], layout: Layout) -> None:
+        self._layout = layout
+        self.words = [0]  # No record starts at 0, which the driver returns for success.
+        self.functions: dict[Hashable, Function] = {}
+        self.checks: dict[int, Check] = {}
+        self.steps: list[int | HostCall] = []
+        for on_host, run in itertools.groupby(stages, _is_on_host):
+            if on_host:
+                # An empty segment comes first, to have the arrays looked at before they are used.
+                self.steps += [] if self.steps else [self._segment([])]
+                self.steps += [self._host_call(stage.calls()[0]) for stage in run]
+            else:
+                self.steps.append(self._segment(list(run)))
+
+    def _record(self, words: Sequence[int]) -> int:
+        self.words += words
+        return len(self.words) - len(words)
+
+    def _segment(self, stages: list[Stage]) -> int:
+        records = []
+        for is_serial, run in itertools.groupby(stages, _is_serial):
+            if is_serial:
+                calls = [call for stage in run for call in stage.calls()]
+                records.append(self._stage([[Job(calls)]]))
+            else:
+                records += [self._stage(stage.shares) for stage in run]
+        return self._record([self._layout.slots, len(records), *records])
+
+    def _stage(self, shares: list[list[Job]]) -> int:
+        written: dict[int, tuple[int, int]] = {}
+        records = []
+        for jobs in shares:
+            words = []
+            for calls, blocks in jobs:
+                if calls and id(calls) not in written:
+                    starts = [self._call(call) for call in calls]
+                    written[id(calls)] = starts[0], len(self.words)
+                if calls:
+                    words += [*written[id(calls)], blocks.start, blocks.stop]
+            records.append(self._record([len(words) // 4, *words]))
+        return self._record([len(records), *records])
+
+    def _call(self, call: Call) -> int:
+        kernel, layout = call.kernel, self._layout
+        assert len(kernel.views) < MOST_ARGUMENTS
+        words = [0, len(kernel.views) + 1]
+        for view, *steps in zip(kernel.views, call.block_steps, call.share_steps, strict=True):
+            slot, offset, share_step = layout.locate(view.buffer)
+            size = view.dtype.itemsize
+            words += [
+                slot,
+                offset + view.offset * size,
+                steps[0] * size,
+                share_step + steps[1] * size,
+            ]
+        start = self._record([*words, ARENA_SLOT, layout.scratch_offset, 0, layout.share_bytes])
+        key = kernel.signature(), call.splits
+        self.functions.setdefault(key, Function(call)).words.append(start)
+        if isinstance(kernel.routine, Check):
+            self.checks[start] = kernel.routine
+        return start
+
+    def _host_call(self, call: Call) -> HostCall:
+        assert isinstance(call.kernel.routine, Host)
+        *operands, result = map(self._place, call.kernel.views)
+        return HostCall(call.kernel.routine.evaluate, operands, result)
+
+    def _place(self, view: View) -> Place:
+        slot, offset, _ = self._layout.locate(view.buffer)
+        size = view.dtype.itemsize
+        strides = tuple(stride * size for stride in view.strides)
+        return Place(slot, offset + view.offset * size, view.shape, strides, view.dtype)
+
+
+def _is_on_host(stage: Stage) -> bool:
+    return stage.tiling is None and isinstance(stage.calls()[0].kernel.routine, Host)
+
+
+def _is_serial(stage: Stage) -> bool:
+    return stage.tiling is None and len(stage.shares) == 1

@@ -1,0 +1,145 @@
+"""Rewrites of elementwise ops. None of them changes where NaN or infinity appears.
+
+A rule takes the op's operands and returns a simpler term, or None. Its result may still lack a
+broadcast to the op's shape.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradvalve.compiler.codegen.elementwise import ELEMENTWISE
+from gradvalve.compiler.simplify.terms import Rule, Term, Terms
+
+_COMMUTATIVE = frozenset(["add", "multiply", "chain", "equal", "not_equal"])
+
+
+def _is_zero(term: Term, sign: int) -> bool:
+    """Whether a term is the zero of this sign. Integers have one zero for both."""
+    number = term.number()
+    return bool(number == 0) and (term.dtype.kind != "f" or math.copysign(1, number) == sign)
+
+
+def _add(terms: Terms, a: Term, b: Term) -> Term | None:
+    for term, other in ((a, b), (b, a)):
+        if _is_zero(other, -1):
+            return term
+        if other.op == "negative":
+            return terms.apply("subtract", term, other.inputs[0])
+    # Adding a mostly empty array should cost only what is in it, as a loop over rows needs.
+    for term, other in ((a, b), (b, a)):
+        if term.shape != other.shape:
+            break
+        if other.op == "unslice":
+            params = {"ranges": other.params["ranges"]}
+            return terms.new("add_slice", (term, *other.inputs), params, term.shape, term.dtype)
+        if other.op == "add_rows" and other.inputs[0].number() == 0:
+            return terms.new("add_rows", (term, *other.inputs[1:]), {}, term.shape, term.dtype)
+    return None
+
+
+def _subtract(terms: Terms, a: Term, b: Term) -> Term | None:
+    if b.op == "negative":
+        return terms.apply("add", a, b.inputs[0])
+    return a if _is_zero(b, 1) else None
+
+
+def _multiply(terms: Terms, a: Term, b: Term) -> Term | None:
+    for term, other in ((a, b), (b, a)):
+        if other.number() == 1:
+            return term
+        if other.number() == -1:
+            return terms.apply("negative", term)
+    return None
+
+
+def _divide(terms: Terms, a: Term, b: Term) -> Term | None:
+    if a.dtype.kind != "f":
+        return None
+    number = b.number()
+    if number and abs(math.frexp(number)[0]) == 0.5 and 2.0**-100 < abs(number) < 2.0**100:
+        return terms.apply("multiply", a, terms.constant(1 / number, b.dtype))
+    return terms.apply("reciprocal", b) if a.number() == 1 else None
+
+
+def _chain(terms: Terms, a: Term, b: Term) -> Term | None:
+    zero = terms.constant(0, a.dtype)
+    for term, other in ((a, b), (b, a)):
+        number = other.number()
+        if number == 0:
+            return zero
+        if number is not None and math.isfinite(number):
+            return terms.apply("multiply", term, other)
+        if other.op == "astype" and other.inputs[0].dtype.kind == "b":
+            return terms.apply("where", other.inputs[0], term, zero)
+    return None
+
+
+def _power(terms: Terms, x: Term, exponent: Term) -> Term | None:
+    number = exponent.number()
+    if x.dtype.kind == "b" or number not in (0, 1, 2, 3, 4, -1, -2, 0.5, -0.5):
+        return None
+    if number == 0:
+        return terms.constant(1, x.dtype)
+    if number == 1:
+        return x
+    if number in (2, 3, 4):
+        square = terms.apply("multiply", x, x)
+        return (
+            square if number == 2 else terms.apply("multiply", square, x if number == 3 else square)
+        )
+    if x.dtype.kind != "f":
+        return None
+    if number == 0.5:  # NumPy takes the same short cut, for a scalar exponent.
+        return terms.apply("sqrt", x)
+    if number == -0.5:  # A power, unlike a root, ignores the sign of zero and of infinity.
+        infinite = terms.apply("isinf", x)
+        base = terms.apply("where", infinite, terms.constant(math.inf, x.dtype), x)
+        return terms.apply("reciprocal", terms.apply("absolute", terms.apply("sqrt", base)))
+    inverse = terms.apply("reciprocal", x)
+    return inverse if number == -1 else terms.apply("multiply", inverse, inverse)
+
+
+def _where(terms: Terms, condition: Term, a: Term, b: Term) -> Term | None:
+    if condition.number() is not None:
+        return a if condition.number() else b
+    if condition.op == "logical_not":
+        return terms.apply("where", condition.inputs[0], b, a)
+    return a if a is b else None
+
+
+def _astype(terms: Terms, x: Term, dtype: np.dtype[Any]) -> Term | None:
+    return x if x.dtype == dtype else None
+
+
+_PARTICULAR: dict[str, Rule] = {
+    "add": _add,
+    "subtract": _subtract,
+    "multiply": _multiply,
+    "divide": _divide,
+    "chain": _chain,
+    "power": _power,
+    "where": _where,
+    "astype": _astype,
+    "square": lambda terms, x: terms.apply("multiply", x, x) if x.dtype.kind != "b" else None,
+    "negative": lambda terms, x: x.inputs[0] if x.op == "negative" else None,
+}
+
+
+def _rule(op: str) -> Rule:
+    def rewrite(terms: Terms, *inputs: Term, **params: Any) -> Term | None:
+        # Work is done before a broadcast, not after, and equal sums are written the same way.
+        plain = [term.unbroadcast() for term in inputs]
+        if op in _COMMUTATIVE:
+            plain.sort(key=lambda term: term.order)
+        if plain != list(inputs):
+            return terms.apply(op, *plain, **params)
+        if op in _PARTICULAR and len({term.dtype for term in inputs[op == "where" :]}) == 1:
+            return _PARTICULAR[op](terms, *inputs, **params)
+        return None
+
+    return rewrite
+
+
+RULES: dict[str, Rule] = {op: _rule(op) for op in (*ELEMENTWISE, "astype")}

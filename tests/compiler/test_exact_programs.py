@@ -1,0 +1,40 @@
+"""Random programs give exactly NumPy's results, however they are fused, tiled and shared out."""
+
+import pytest
+
+from gradvalve.compiler import regions, schedule
+from support.compiled import RUNNABLE, assert_equals_replay
+from support.exact_programs import ExactProgram
+
+TARGETS = list(RUNNABLE.values())
+
+
+def check(seed, length, batched, threads):
+    program = ExactProgram(seed, length, batched)
+    computation = program.computation()
+    target = TARGETS[seed % len(TARGETS)]
+    return assert_equals_replay(computation, program.arguments(computation), target, threads)
+
+
+@pytest.fixture
+def eager_to_tile(monkeypatch):
+    """Makes the smallest work seem worth tiling and sharing."""
+    monkeypatch.setattr(regions, "CYCLES_PER_SHARE", 20)
+    monkeypatch.setattr(schedule, "CYCLES_PER_SHARE", 20)
+    monkeypatch.setattr(schedule, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(schedule, "_SMALLEST_BLOCK", 5)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_awkward_shapes(seed):
+    check(seed, 25, batched=False, threads=1)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1080))
+def test_tiled_and_threaded(seed, eager_to_tile):
+    check(seed, 25, batched=seed % 5 > 0, threads=1 + seed % 3)
+
+
+def test_the_batched_programs_are_in_fact_tiled(eager_to_tile):
+    descriptions = [check(seed, 20, batched=True, threads=2).describe() for seed in range(8)]
+    assert sum("in blocks of" in text for text in descriptions) >= 6
