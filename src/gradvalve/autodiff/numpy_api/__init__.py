@@ -5,12 +5,32 @@ Importing a module here registers its rules in `dispatch.RULES`. Rules work on p
 
 from gradvalve.autodiff.numpy_api import (
     creation,
+    cumulative,
+    einsum,
     indexing,
     joining,
+    linalg,
+    pointwise,
     products,
     reductions,
+    selection,
     shaping,
+    special,
     ufuncs,
 )
 
-__all__ = ["creation", "indexing", "joining", "products", "reductions", "shaping", "ufuncs"]
+__all__ = [
+    "creation",
+    "cumulative",
+    "einsum",
+    "indexing",
+    "joining",
+    "linalg",
+    "pointwise",
+    "products",
+    "reductions",
+    "selection",
+    "shaping",
+    "special",
+    "ufuncs",
+]

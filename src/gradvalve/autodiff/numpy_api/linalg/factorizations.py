@@ -1,0 +1,137 @@
+"""`cholesky`, `qr`, `eigh`, `svd` and their relatives.
+
+`cholesky` and `eigh` read one triangle, as NumPy's do, so the other triangle's gradient is zero.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.dispatch import implements, unsupported
+from gradvalve.autodiff.dtypes import DType
+from gradvalve.autodiff.kinds import Stepwise
+from gradvalve.autodiff.numpy_api.linalg.operands import (
+    as_vectors,
+    matrices,
+    named_like,
+    square_matrices,
+)
+from gradvalve.autodiff.ops import factorizations
+from gradvalve.autodiff.ops.indexing import zeros
+from gradvalve.autodiff.ops.inverses import inverse_or_nan
+from gradvalve.autodiff.ops.matrices import (
+    above,
+    beside,
+    columns,
+    from_lower,
+    identity_like,
+    product,
+)
+from gradvalve.autodiff.ops.products import matmul
+from gradvalve.autodiff.ops.products import matrix_transpose as transposed
+from gradvalve.autodiff.ops.valves import stop_gradient, straight_through
+from gradvalve.autodiff.tensor import is_differentiated
+from gradvalve.typing import Array, Shape
+
+
+@implements(np.linalg.cholesky)
+def cholesky(a: Any, /, *, upper: bool = False) -> Array:
+    x = square_matrices("cholesky", a)
+    if upper:
+        return transposed(factorizations.cholesky(transposed(x)))
+    return factorizations.cholesky(x)
+
+
+def _by_lower_triangle(name: str, a: Any, triangle: str) -> Array:
+    if triangle.upper() not in ("L", "U"):
+        raise ValueError(f"np.linalg.{name}: UPLO must be 'L' or 'U', not {triangle!r}")
+    x = square_matrices(name, a)
+    return x if triangle.upper() == "L" else transposed(x)
+
+
+@implements(np.linalg.eigh)
+def eigh(a: Any, UPLO: str = "L") -> Any:
+    packed = factorizations.eigh(_by_lower_triangle("eigh", a, UPLO), upper=UPLO.upper() == "U")
+    values, vectors = factorizations.eigh_factors(packed)
+    return named_like(np.linalg.eigh, as_vectors(values), vectors)
+
+
+@implements(np.linalg.eigvalsh)
+def eigvalsh(a: Any, UPLO: str = "L") -> Array:
+    return as_vectors(factorizations.eigenvalues(_by_lower_triangle("eigvalsh", a, UPLO)))
+
+
+def _further_columns(a: Array, routine: str) -> Array:
+    if routine == "qr":
+        return np.linalg.qr(a, "complete").Q[..., a.shape[-1] :]
+    u, values, vt = np.linalg.svd(a)
+    return (u if a.shape[-2] > a.shape[-1] else vt.mT)[..., values.shape[-1] :]
+
+
+def _infer_further_columns(a: Array, routine: str) -> tuple[Shape, DType]:
+    short, long = sorted(a.shape[-2:])
+    return (*a.shape[:-2], long, long - short), a.dtype
+
+
+further_columns: Stepwise = Stepwise(
+    "further_columns",
+    _further_columns,
+    infer=_infer_further_columns,
+    batch=lambda batched, a, routine: further_columns(a, routine=routine),
+)
+"""The columns with which NumPy makes the tall factor of a full `qr` or `svd` square."""
+
+
+def _completed(basis: Array, a: Array, routine: str) -> Array:
+    """`basis`, made square. The further columns are arbitrary, and turn with it as little as can be.
+
+    So whatever depends only on the space that they span has its true derivatives.
+    """
+    if basis.shape[-2] == basis.shape[-1]:
+        return basis
+    rest = further_columns(a, routine=routine)
+    if is_differentiated(basis):
+        fixed, flipped = stop_gradient(basis), transposed(basis)
+        overlap = identity_like(basis, basis.shape[-1]) + matmul(flipped, fixed)
+        turn = product(basis + fixed, inverse_or_nan(overlap), matmul(flipped, rest))
+        rest = straight_through(rest, -turn)
+    return beside(basis, rest)
+
+
+@implements(np.linalg.qr)
+def qr(a: Any, mode: str = "reduced") -> Any:
+    if mode == "raw":
+        raise unsupported("np.linalg.qr with mode='raw'")
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"np.linalg.qr: unknown mode {mode!r}")
+    x = matrices("qr", a)
+    *stack, height, width = x.shape
+    q, r = factorizations.qr_factors(factorizations.qr(columns(x, 0, height)))
+    if width > height:
+        r = beside(r, matmul(transposed(q), columns(x, height, None)))
+    elif mode == "complete":
+        q, r = _completed(q, x, "qr"), above(r, zeros((*stack, height - width, width), x.dtype))
+    return r if mode == "r" else named_like(np.linalg.qr, q, r)
+
+
+def svd_operand(name: str, a: Any, hermitian: bool) -> Array:
+    """`a` as matrices; if `hermitian`, the symmetric ones that have its lower triangle."""
+    return from_lower(square_matrices(name, a)) if hermitian else matrices(name, a)
+
+
+@implements(np.linalg.svd)
+def svd(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Any:
+    x = svd_operand("svd", a, hermitian)
+    if not compute_uv:
+        return svdvals(x)
+    u, values, v = factorizations.svd_factors(factorizations.svd(x), x.shape[-2])
+    if full_matrices:
+        u, v = _completed(u, x, "svd"), _completed(v, x, "svd")
+    return named_like(np.linalg.svd, u, as_vectors(values), transposed(v))
+
+
+@implements(np.linalg.svdvals)
+def svdvals(x: Any, /) -> Array:
+    return as_vectors(factorizations.singular_values(matrices("svdvals", x)))

@@ -1,0 +1,154 @@
+"""Determinants of stacks of matrices, each as a matrix of one element.
+
+The determinant is a polynomial, so it has every derivative at a singular matrix too, where the
+usual `det(a) * inv(a).T` has none. Its gradient, the matrix of cofactors, is therefore written so
+that it divides by none of the four smallest singular values. Every order is then accurate where at
+most four vanish, and where more do, every order up to their number.
+"""
+
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from gradvalve.autodiff.kinds import Stepwise
+from gradvalve.autodiff.ops.elementwise import chain, exp, isfinite, maximum, where
+from gradvalve.autodiff.ops.factorizations import svd, svd_factors
+from gradvalve.autodiff.ops.indexing import gather
+from gradvalve.autodiff.ops.inverses import inverse_or_nan
+from gradvalve.autodiff.ops.layout import moved_axis, reshaped
+from gradvalve.autodiff.ops.matrices import (
+    above,
+    beside,
+    columns,
+    from_diagonal,
+    identity_like,
+    masked,
+    matrix_function,
+    product,
+    rows,
+)
+from gradvalve.autodiff.ops.products import matmul
+from gradvalve.autodiff.ops.products import matrix_transpose as transposed
+from gradvalve.autodiff.ops.reductions import sum_
+from gradvalve.autodiff.ops.valves import stop_gradient
+from gradvalve.autodiff.tensor import is_differentiated
+from gradvalve.typing import Array
+
+_LARGEST_EXPANDED = 4
+
+
+def _total(x: Array) -> Array:
+    return sum_(x, axes=(len(x.shape) - 2, len(x.shape) - 1))
+
+
+@functools.cache
+def _expansion(size: int) -> tuple[Array, Array]:
+    """Leibniz's formula for each cofactor: its terms' signs, and their factors' flat positions."""
+    terms = math.factorial(size - 1)
+    signs = np.empty((terms, size, size), np.int8)
+    positions = np.empty((size - 1, terms, size, size), np.int64)
+    for row, column in np.ndindex(size, size):
+        orders = (order for order in itertools.permutations(range(size)) if order[row] == column)
+        for term, order in enumerate(orders):
+            inversions = sum(first > second for first, second in itertools.combinations(order, 2))
+            signs[term, row, column] = (-1) ** inversions
+            others = [other * size + order[other] for other in range(size) if other != row]
+            positions[:, term, row, column] = others
+    return signs, positions
+
+
+def _expanded_cofactors(a: Array) -> Array:
+    """The cofactors of a small matrix, as sums of products."""
+    *stack, size, _ = a.shape
+    count = math.prod(stack)
+    entries = transposed(reshaped(a, (count, size * size)))
+    signs, positions = _expansion(size)
+    terms = np.broadcast_to(signs[..., None].astype(a.dtype), (*signs.shape, count))
+    for factor in positions:
+        terms = terms * gather(entries, factor)
+    return reshaped(moved_axis(sum_(terms, axes=(0,)), 3, 0), a.shape)
+
+
+def _cofactors_by_blocks(a: Array) -> Array:
+    """The cofactors, from those of the Schur complement that holds the smallest singular values.
+
+    The bases are constants, so this is an identity near `a` and may be differentiated freely.
+    """
+    size = a.shape[-1]
+    if size <= _LARGEST_EXPANDED:
+        return _expanded_cofactors(a) if size else a
+    split = size - _LARGEST_EXPANDED
+    fixed = stop_gradient(a)
+    u, values, v = svd_factors(svd(masked(isfinite(fixed), fixed)), size)
+    rotated = product(transposed(u), a, v)
+    top, bottom = rows(rotated, 0, split), rows(rotated, split, None)
+
+    # Singular values that are mere rounding are raised just enough to be divided by.
+    largest = columns(values, 0, 1)
+    rounding = where(largest == 0, a.dtype.type(1), largest) * np.finfo(a.dtype).eps
+    pivots = from_diagonal(maximum(columns(values, 0, split), rounding))
+    regular = columns(top, 0, split)
+    regular = pivots + (regular - stop_gradient(regular))
+    undo = inverse_or_nan(regular)
+    right = -matmul(undo, columns(top, split, None))
+    left = -matmul(columns(bottom, 0, split), undo)
+    complement = columns(bottom, split, None) + matmul(left, columns(top, split, None))
+
+    inner = _expanded_cofactors(complement)
+    inner_determinant = _total(rows(inner, 0, 1) * rows(complement, 0, 1))
+    unit = identity_like(a, _LARGEST_EXPANDED)
+    from_inner = product(u, transposed(beside(left, unit)), inner, transposed(above(right, unit)))
+    from_regular = product(columns(u, 0, split), transposed(undo), transposed(columns(v, 0, split)))
+    orientation = determinant_sign(matmul(u, transposed(v)))
+    scale = orientation * exp(log_abs_determinant(regular))
+    return scale * (matmul(from_inner, transposed(v)) + inner_determinant * from_regular)
+
+
+def _cofactors(a: Array) -> Array:
+    with np.errstate(all="ignore"):
+        determinants = np.linalg.det(a)
+        out = determinants[..., None, None] * inverse_or_nan(a).mT
+        failed = (np.abs(determinants) < np.finfo(a.dtype).tiny) | ~np.isfinite(out).all((-2, -1))
+        if failed.any():
+            out[failed] = _cofactors_by_blocks(a[failed])
+    return out
+
+
+_constant_cofactors: Stepwise = Stepwise(
+    "cofactors",
+    _cofactors,
+    infer=lambda a: (a.shape, a.dtype),
+    batch=lambda batched, a: _constant_cofactors(a),
+)
+"""The quick way to a first derivative. It has no rules, and only `cofactors` may apply it."""
+
+
+def cofactors(a: Array) -> Array:
+    """The gradient of the determinant."""
+    return _cofactors_by_blocks(a) if is_differentiated(a) else _constant_cofactors(a)
+
+
+determinant = matrix_function(
+    "determinant",
+    lambda a: np.linalg.det(a)[..., None, None],
+    shape=lambda height, width: (1, 1),
+    vjp=lambda head, out, a: chain(head, cofactors(a)),
+    jvp=lambda tangent, out, a: _total(chain(tangent, cofactors(a))),
+)
+
+log_abs_determinant = matrix_function(
+    "log_abs_determinant",
+    lambda a: np.linalg.slogdet(a).logabsdet[..., None, None],
+    shape=lambda height, width: (1, 1),
+    vjp=lambda head, out, a: chain(head, transposed(inverse_or_nan(a))),
+    jvp=lambda tangent, out, a: _total(chain(tangent, transposed(inverse_or_nan(a)))),
+)
+
+determinant_sign: Stepwise = Stepwise(
+    "determinant_sign",
+    lambda a: np.linalg.slogdet(a).sign[..., None, None],
+    infer=lambda a: ((*a.shape[:-2], 1, 1), a.dtype),
+    batch=lambda batched, a: determinant_sign(a),
+)

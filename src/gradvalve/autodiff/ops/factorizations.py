@@ -1,0 +1,231 @@
+"""Cholesky, QR, eigenvalue and singular value decompositions of stacks of matrices.
+
+An op has one result, so the factors are packed one above the other. The vectors of repeated values
+have no derivative: the rules divide by the gaps between values, and so give infinity or NaN. They
+do it through `chain`, so that a function of the values alone has a finite gradient all the same.
+"""
+
+import numpy as np
+
+from gradvalve.autodiff.ops.elementwise import chain, reciprocal
+from gradvalve.autodiff.ops.inverses import inverse_or_nan
+from gradvalve.autodiff.ops.matrices import (
+    above,
+    diagonal,
+    from_diagonal,
+    from_lower,
+    masked,
+    matrix_function,
+    onto_lower,
+    product,
+    rows,
+)
+from gradvalve.autodiff.ops.products import matmul
+from gradvalve.autodiff.ops.products import matrix_transpose as transposed
+from gradvalve.autodiff.ops.reductions import sum_
+from gradvalve.typing import Array
+
+# Cholesky, of the symmetric matrix that has the operand's lower triangle
+
+
+def _lower_half(x: Array) -> Array:
+    """The lower triangular matrix that, added to its transpose, is the symmetric `x`."""
+    size = x.shape[-1]
+    return chain(x, (np.tri(size) - np.eye(size) / 2).astype(x.dtype))
+
+
+def _push_cholesky(tangent: Array, factor: Array, a: Array) -> Array:
+    undo = inverse_or_nan(factor)
+    change = matmul(factor, _lower_half(product(undo, from_lower(tangent), transposed(undo))))
+    return masked(np.tri(a.shape[-1], dtype=bool), change)
+
+
+def _pull_cholesky(head: Array, factor: Array, a: Array) -> Array:
+    undo = inverse_or_nan(factor)
+    # The zeros above the diagonal are constants, whatever their heads hold.
+    head = masked(np.tri(a.shape[-1], dtype=bool), head)
+    middle = _lower_half(matmul(transposed(factor), head))
+    return onto_lower(product(transposed(undo), middle, undo))
+
+
+cholesky = matrix_function(
+    "cholesky",
+    np.linalg.cholesky,
+    shape=lambda height, width: (height, width),
+    vjp=_pull_cholesky,
+    jvp=_push_cholesky,
+)
+
+# QR, of a matrix that is no wider than tall
+
+
+def qr_factors(packed: Array) -> tuple[Array, Array]:
+    """Q and R, from the result of `qr`."""
+    height = packed.shape[-2] - packed.shape[-1]
+    return rows(packed, 0, height), rows(packed, height, None)
+
+
+def _push_qr(tangent: Array, out: Array, a: Array) -> Array:
+    q, r = qr_factors(out)
+    scaled = matmul(tangent, inverse_or_nan(r))
+    upper = transposed(onto_lower(matmul(transposed(scaled), q)))
+    return above(scaled - matmul(q, upper), matmul(upper, r))
+
+
+def _pull_qr(head: Array, out: Array, a: Array) -> Array:
+    (q, r), (for_q, for_r) = qr_factors(out), qr_factors(head)
+    for_r = masked(np.tri(a.shape[-1], dtype=bool).T, for_r)
+    middle = from_lower(matmul(r, transposed(for_r)) - matmul(transposed(for_q), q))
+    return matmul(for_q + matmul(q, middle), transposed(inverse_or_nan(r)))
+
+
+qr = matrix_function(
+    "qr",
+    lambda a: np.concatenate(np.linalg.qr(a), -2),
+    shape=lambda height, width: (height + width, width),
+    vjp=_pull_qr,
+    jvp=_push_qr,
+)
+
+# Eigenvalues, of the symmetric matrix that has the operand's lower triangle
+
+
+def eigh_factors(packed: Array) -> tuple[Array, Array]:
+    """The values as a row and the vectors as columns, from the result of `eigh`."""
+    return rows(packed, 0, 1), rows(packed, 1, None)
+
+
+def _eigh(a: Array, upper: bool) -> Array:
+    # LAPACK's choice of signs depends on the triangle that it is given.
+    values, vectors = np.linalg.eigh(a.mT, "U") if upper else np.linalg.eigh(a)
+    return np.concatenate([values[..., None, :], vectors], -2)
+
+
+def _over(x: Array, divisors: Array) -> Array:
+    """`x / divisors` off the diagonal, and 0 on it or where `x` is 0."""
+    return chain(x, masked(~np.eye(x.shape[-1], dtype=bool), reciprocal(divisors)))
+
+
+def _gaps(values: Array) -> Array:
+    return values - transposed(values)
+
+
+def _column_dots(x: Array, y: Array) -> Array:
+    return sum_(x * y, axes=(len(x.shape) - 2,))
+
+
+def _push_eigh(tangent: Array, out: Array, a: Array, upper: bool) -> Array:
+    values, vectors = eigh_factors(out)
+    rotated = product(transposed(vectors), from_lower(tangent), vectors)
+    return above(diagonal(rotated), matmul(vectors, _over(rotated, _gaps(values))))
+
+
+def _pull_eigh(head: Array, out: Array, a: Array, upper: bool) -> Array:
+    (values, vectors), (for_values, for_vectors) = eigh_factors(out), eigh_factors(head)
+    turn = matmul(transposed(vectors), for_vectors)
+    middle = from_diagonal(for_values) + _over(turn - transposed(turn), 2 * _gaps(values))
+    return onto_lower(product(vectors, middle, transposed(vectors)))
+
+
+eigh = matrix_function(
+    "eigh",
+    _eigh,
+    shape=lambda height, width: (height + 1, width),
+    vjp=_pull_eigh,
+    jvp=_push_eigh,
+)
+"""`upper` says that the operand is the transpose of a matrix given by its upper triangle."""
+
+
+def _push_eigenvalues(tangent: Array, out: Array, a: Array) -> Array:
+    _, vectors = eigh_factors(eigh(a, upper=False))
+    return _column_dots(vectors, matmul(from_lower(tangent), vectors))
+
+
+def _pull_eigenvalues(head: Array, out: Array, a: Array) -> Array:
+    _, vectors = eigh_factors(eigh(a, upper=False))
+    return onto_lower(matmul(vectors * head, transposed(vectors)))
+
+
+eigenvalues = matrix_function(
+    "eigenvalues",
+    lambda a: np.linalg.eigvalsh(a)[..., None, :],
+    shape=lambda height, width: (1, width),
+    vjp=_pull_eigenvalues,
+    jvp=_push_eigenvalues,
+)
+
+# Singular values. One that is 0 sits on a kink like that of `abs`, and has derivative 0.
+
+
+def svd_factors(packed: Array, height: int) -> tuple[Array, Array, Array]:
+    """U, the values as a row, and V (not transposed), from the `svd` of a matrix this tall."""
+    return rows(packed, 0, height), rows(packed, height, height + 1), rows(packed, height + 1, None)
+
+
+def _svd(a: Array) -> Array:
+    u, values, vt = np.linalg.svd(a, full_matrices=False)
+    return np.concatenate([u, values[..., None, :], vt.mT], -2)
+
+
+def _push_svd(tangent: Array, out: Array, a: Array) -> Array:
+    height, width = a.shape[-2:]
+    u, values, v = svd_factors(out, height)
+    along_v = matmul(tangent, v)
+    rotated = matmul(transposed(u), along_v)
+    together = _over(rotated + transposed(rotated), 2 * _gaps(values))
+    opposed = _over(rotated - transposed(rotated), 2 * (values + transposed(values)))
+    for_u, for_v = matmul(u, together + opposed), matmul(v, together - opposed)
+    if height > width:
+        for_u = for_u + chain(along_v - matmul(u, rotated), reciprocal(values))
+    if width > height:
+        outside = matmul(transposed(tangent), u) - matmul(v, transposed(rotated))
+        for_v = for_v + chain(outside, reciprocal(values))
+    return above(for_u, masked(values != 0, diagonal(rotated)), for_v)
+
+
+def _pull_svd(head: Array, out: Array, a: Array) -> Array:
+    height, width = a.shape[-2:]
+    (u, values, v), (for_u, for_values, for_v) = svd_factors(out, height), svd_factors(head, height)
+    turn_u, turn_v = matmul(transposed(u), for_u), matmul(transposed(v), for_v)
+    together, opposed = turn_u + turn_v, turn_u - turn_v
+    middle = (
+        from_diagonal(masked(values != 0, for_values))
+        + _over(together - transposed(together), 2 * _gaps(values))
+        + _over(opposed - transposed(opposed), 2 * (values + transposed(values)))
+    )
+    if width > height:
+        outside = chain(for_v - matmul(v, turn_v), reciprocal(values))
+        return matmul(u, transposed(matmul(v, transposed(middle)) + outside))
+    left = matmul(u, middle)
+    if height > width:
+        left = left + chain(for_u - matmul(u, turn_u), reciprocal(values))
+    return matmul(left, transposed(v))
+
+
+svd = matrix_function(
+    "svd",
+    _svd,
+    shape=lambda height, width: (height + 1 + width, min(height, width)),
+    vjp=_pull_svd,
+    jvp=_push_svd,
+)
+
+
+def _push_singular_values(tangent: Array, out: Array, a: Array) -> Array:
+    u, _, v = svd_factors(svd(a), a.shape[-2])
+    return masked(out != 0, _column_dots(u, matmul(tangent, v)))
+
+
+def _pull_singular_values(head: Array, out: Array, a: Array) -> Array:
+    u, _, v = svd_factors(svd(a), a.shape[-2])
+    return matmul(u * masked(out != 0, head), transposed(v))
+
+
+singular_values = matrix_function(
+    "singular_values",
+    lambda a: np.linalg.svd(a, compute_uv=False)[..., None, :],
+    shape=lambda height, width: (1, min(height, width)),
+    vjp=_pull_singular_values,
+    jvp=_push_singular_values,
+)

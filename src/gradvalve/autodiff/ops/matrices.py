@@ -1,0 +1,116 @@
+"""What the rules of linear algebra share: parts of matrices, and ops on stacks of them.
+
+Every array here is a stack of matrices. A vector, such as the eigenvalues, is a matrix of one row.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.dtypes import DType
+from gradvalve.autodiff.kinds import General
+from gradvalve.autodiff.ops.elementwise import where
+from gradvalve.autodiff.ops.layout import concatenate, ranges_along, reshaped, slice_
+from gradvalve.autodiff.ops.products import matmul, matrix_transpose
+from gradvalve.typing import Array, Shape
+
+
+def product(*matrices: Array) -> Array:
+    """The matrix product, taken from the left."""
+    out = matrices[0]
+    for matrix in matrices[1:]:
+        out = matmul(out, matrix)
+    return out
+
+
+def masked(mask: Array, x: Array) -> Array:
+    """`x` where `mask` holds, and elsewhere 0 with no derivative."""
+    return where(mask, x, x.dtype.type(0))
+
+
+def _run(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
+    chosen = range(x.shape[axis])[start:stop]
+    if len(chosen) == x.shape[axis]:
+        return x
+    return slice_(x, ranges=ranges_along(x.shape, axis, chosen))
+
+
+def rows(x: Array, start: int | None, stop: int | None) -> Array:
+    """`x[..., start:stop, :]`."""
+    return _run(x, len(x.shape) - 2, start, stop)
+
+
+def columns(x: Array, start: int | None, stop: int | None) -> Array:
+    """`x[..., start:stop]`."""
+    return _run(x, len(x.shape) - 1, start, stop)
+
+
+def above(*parts: Array) -> Array:
+    """Matrices of equal width, one above the other."""
+    return concatenate(*parts, axis=len(parts[0].shape) - 2)
+
+
+def beside(*parts: Array) -> Array:
+    """Matrices of equal height, side by side."""
+    return concatenate(*parts, axis=len(parts[0].shape) - 1)
+
+
+def identity_like(x: Array, size: int) -> Array:
+    """A read-only identity matrix for each matrix of `x`."""
+    return np.broadcast_to(np.eye(size, dtype=x.dtype), (*x.shape[:-2], size, size))
+
+
+def diagonal(x: Array) -> Array:
+    """The diagonal of a square matrix, as a row."""
+    *stack, size, _ = x.shape
+    flat = reshaped(x, (*stack, 1, size * size))
+    every = range(0, size * size, size + 1)
+    return slice_(flat, ranges=ranges_along(flat.shape, len(stack) + 1, every))
+
+
+def from_diagonal(row: Array) -> Array:
+    """The square matrix with this diagonal."""
+    return masked(np.eye(row.shape[-1], dtype=bool), row)
+
+
+def from_lower(x: Array) -> Array:
+    """The symmetric matrix that has the lower triangle of `x`."""
+    return where(np.tri(x.shape[-1], dtype=bool), x, matrix_transpose(x))
+
+
+def onto_lower(x: Array) -> Array:
+    """The transpose of `from_lower`: the upper triangle is added to the lower, and left zero."""
+    size = x.shape[-1]
+    folded = x + masked(np.tri(size, k=-1, dtype=bool), matrix_transpose(x))
+    return masked(np.tri(size, dtype=bool), folded)
+
+
+def matrix_function(
+    name: str,
+    evaluate: Callable[..., Array],
+    *,
+    shape: Callable[[int, int], tuple[int, int]],
+    vjp: Callable[..., Array],
+    jvp: Callable[..., Array],
+) -> General:
+    """An op from a matrix to a matrix whose `shape` follows from the rows and the columns.
+
+    The rules are `vjp(head, out, a, **params)` and `jvp(tangent, out, a, **params)`.
+    """
+
+    def infer(a: Array, **params: Any) -> tuple[Shape, DType]:
+        return (*a.shape[:-2], *shape(*a.shape[-2:])), a.dtype
+
+    def batch(batched: Sequence[bool], a: Array, **params: Any) -> Array:
+        return op(a, **params)
+
+    op = General(
+        name,
+        evaluate,
+        infer=infer,
+        batch=batch,
+        vjp=lambda head, wanted, out, a, **params: [vjp(head, out, a, **params)],
+        jvp=lambda tangents, out, a, **params: jvp(tangents[0], out, a, **params),
+    )
+    return op
