@@ -44,6 +44,20 @@ class _TensorCell(Cell):
         self.value.index_put_((indices,), values.detach())
 
 
+class _Setting(Cell):
+    """Compiled code reads a tensor, since another float would make it compile again."""
+
+    def __init__(self, value: float) -> None:
+        self.write(value)
+
+    def read(self) -> Any:
+        return self.tensor if torch.compiler.is_dynamo_compiling() else self.value
+
+    def write(self, value: float) -> None:
+        self.value = value
+        self.tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
+
+
 class TorchEngine(Engine):
     """Differentiates `torch.Tensor`s and `torch.nn.Module`s."""
 
@@ -101,7 +115,7 @@ class TorchEngine(Engine):
             parameter.index_put_((indices,), values)
 
     def can_overwrite(self, holder: Arrays, index: int, operand: Any = None) -> bool:
-        if torch.compiler.is_compiling() or not is_sole_reference(holder, index):
+        if torch.compiler.is_dynamo_compiling() or not is_sole_reference(holder, index):
             return False
         if not (operand is None or isinstance(operand, int | float) or memory.is_plain(operand)):
             return False
@@ -122,6 +136,9 @@ class TorchEngine(Engine):
 
     def cell(self, value: Tensor) -> Cell:
         return _TensorCell(value)
+
+    def setting(self, value: float) -> Cell:
+        return _Setting(value)
 
     # Valves
 
@@ -176,7 +193,7 @@ class TorchEngine(Engine):
     # Traces
 
     def is_concrete(self, array: Tensor) -> bool:
-        return not (torch.compiler.is_compiling() or array.is_meta or traces.is_batched(array))
+        return not (torch.compiler.is_dynamo_compiling() or array.is_meta or traces.is_batched(array))
 
     def couples_rows(self, tree: Any) -> str | None:
         return modules.find_batch_norm(tree)

@@ -38,7 +38,7 @@ class CompiledFunction:
         self._was_attached = self._was_attached or is_attached
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return self.function(*args, **kwargs)
         if not STATE.may_compile or traces.in_func() or traces.in_forward_mode():
             return self.function(*args, **kwargs)

@@ -28,10 +28,15 @@ def asarray(
 
 def clip(x: Tensor, /, min: Any = None, max: Any = None) -> Tensor:
     """Limit `x` to an interval. At a bound, the derivative belongs to the bound."""
-    bounds = [bound for bound in (min, max) if isinstance(bound, Tensor)]
-    if not any(traces.may_be_differentiated(tensor) for tensor in (x, *bounds)):
+    if not x.is_floating_point() or (min is None and max is None):
         clipped: Tensor = standard.clip(x, min, max)
         return clipped
+    bounds = [bound for bound in (min, max) if bound is not None]
+    tensors = [bound for bound in bounds if isinstance(bound, Tensor)]
+    if not any(traces.may_be_differentiated(tensor) for tensor in (x, *tensors)):
+        are_numbers = not tensors and all(bound == bound for bound in bounds)
+        if are_numbers or len(tensors) == len(bounds):
+            return torch.clamp(x, min, max)
     # A NaN bound compares false, but must be the result.
     if min is not None:
         x = torch.where((x <= min) | (min != min), min, x)

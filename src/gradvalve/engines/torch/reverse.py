@@ -22,7 +22,7 @@ def vjp(
     function: FunctionWithAux, primals: Arrays, once: bool, detach: bool
 ) -> tuple[Arrays, Arrays, FlatFunction]:
     """Return the outputs, the aux arrays and the pullback, as `Engine.vjp` describes."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         from gradvalve.engines.torch import dynamo
 
         dynamo.break_graph()
@@ -156,8 +156,16 @@ def _sweep(outputs: Arrays, heads: Arrays, inputs: Arrays, *, retain: bool, reco
             _refuse_hidden_parameters(roots)
         return [_settled(*pair) for pair in zip(gradients, inputs, strict=True)]
 
-    with traces.outside_inference_mode():
-        return traces.call_uncompiled(run)
+    try:
+        with traces.outside_inference_mode():
+            return traces.call_uncompiled(run)
+    except RuntimeError as error:
+        if "backward through the graph a second time" not in str(error):
+            raise
+        raise TraceError(
+            "an earlier backward pass has freed part of this graph. Give that call retain=True, "
+            "or compute the shared part again."
+        ) from error
 
 
 def _head_for(output: Tensor, head: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ Rule: TypeAlias = Callable[[Arrays, Arrays, Arrays], Arrays]
 
 def hook_gradient(arrays: Arrays, hook: FlatFunction, name: str) -> Arrays:
     """Return copies of `arrays`, whose gradients pass together through `hook`."""
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         return _apply(_Hook, hook, name, *arrays)
     arrays = _refreshed(arrays)
     if _can_compile(arrays):
@@ -33,7 +33,7 @@ def custom_gradient(
     function: FlatFunction, arrays: Arrays, vjp: Rule, jvp: Rule | None, name: str
 ) -> Arrays:
     """Return `function(arrays)`, differentiated by the rules."""
-    is_compiling = torch.compiler.is_compiling()
+    is_compiling = torch.compiler.is_dynamo_compiling()
     if is_compiling:
         arrays = _refreshed(arrays)
         if not _can_compile(arrays):
@@ -67,7 +67,7 @@ def _can_compile(arrays: Arrays) -> bool:
 
 
 def _evaluate(function: FlatFunction, arrays: Arrays) -> Arrays:
-    if torch.compiler.is_compiling() or not traces.in_func():
+    if torch.compiler.is_dynamo_compiling() or not traces.in_func():
         return function(arrays)
     if any(traces.is_batched(array) for array in arrays):
         return function(arrays)

@@ -11,7 +11,10 @@ from gradvalve.sparse import RowSparse
 
 def is_sparse(leaf: Any) -> bool:
     """Whether `leaf` is a sparse tensor of any layout."""
-    return isinstance(leaf, Tensor) and leaf.layout is not torch.strided
+    # The compiler takes in no sparse tensor, and forbids a backward rule to ask for a layout.
+    if not isinstance(leaf, Tensor) or torch.compiler.is_dynamo_compiling():
+        return False
+    return leaf.layout is not torch.strided
 
 
 def to_dense(tensor: Tensor) -> Tensor:
@@ -21,7 +24,7 @@ def to_dense(tensor: Tensor) -> Tensor:
 
 def as_rows(tensor: Tensor) -> RowSparse | None:
     """Return the rows of a tensor that is sparse in its first axis alone, else `None`."""
-    if tensor.layout is not torch.sparse_coo or tensor.sparse_dim() != 1:
+    if not is_sparse(tensor) or tensor.layout is not torch.sparse_coo or tensor.sparse_dim() != 1:
         return None
     if tensor.requires_grad:
         # Only the values of a coalesced tensor are differentiable.

@@ -47,7 +47,7 @@ def changed_state(**changes: Any) -> Iterator[None]:
 def call_uncompiled(function: Callable[..., _Result], *args: Any) -> _Result:
     """Call `function` out of the sight of any `torch.compile` that surrounds this call."""
     # Importing the compiler takes seconds, and until something does, nothing is being compiled.
-    if not torch.compiler.is_compiling() and "torch._dynamo" not in sys.modules:
+    if not torch.compiler.is_dynamo_compiling() and "torch._dynamo" not in sys.modules:
         return function(*args)
     from gradvalve.engines.torch import dynamo
 

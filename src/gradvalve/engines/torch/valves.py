@@ -60,7 +60,7 @@ def _flag(value: bool, like: Tensor) -> Tensor:
 
 
 def _is_reverse_only(x: Tensor, scale: Any) -> bool:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return False
     if sparse.is_sparse(x):
         return True
