@@ -5,10 +5,9 @@ ops when it first needs one of them. The user's function is not called again, so
 side effects and random draws need no care.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradvalve.autodiff.op import Params
+from gradvalve.autodiff.op import Params, Protect
 from gradvalve.autodiff.ops.layout import barrier
 from gradvalve.autodiff.record import Heads, Record
 from gradvalve.autodiff.tensor import Tensor, known_contents
@@ -45,12 +44,12 @@ class Region:
         self._made: dict[int, _Made] = {}
         self._replayed: dict[int, Any] = {}
 
-    def defer(self, record: Record, protect: Callable[[int], Array]) -> Deferred:
+    def defer(self, record: Record, values: list[Array], protect: Protect) -> Deferred:
         """Note the op of `record`, and return what it should keep."""
         assert record.parents is not None
         operands = [
-            self._made[parent.rank] if parent and parent.rank in self._made else protect(position)
-            for position, parent in enumerate(record.parents)
+            protect(value) if parent is None else self._made.get(parent.rank, value)
+            for value, parent in zip(values, record.parents, strict=True)
         ]
         wanted = [parent is not None for parent in record.parents]
         self._made[record.rank] = _Made(len(self._steps), None)
@@ -68,14 +67,27 @@ class Region:
         return self._replayed.pop(step)
 
     def _replay(self, last_step: int, head: Array) -> None:
-        results: list[Any] = []
-        for index, step in enumerate(self._steps[: last_step + 1]):
+        steps = self._steps[: last_step + 1]
+        last_user = {
+            operand.step: index
+            for index, step in enumerate(steps)
+            for operand in step.operands
+            if isinstance(operand, _Made)
+        }
+        results: dict[int, Any] = {}
+        for index, step in enumerate(steps):
             values = [self._operand(operand, results, head) for operand in step.operands]
+            for operand in step.operands:
+                if isinstance(operand, _Made) and last_user[operand.step] == index:
+                    results.pop(operand.step, None)
             out = step.op(*values, **step.params)
-            results.append(out)
-            self._replayed[index] = step.op.keep(values, out, step.wanted, values.__getitem__)
+            if index in last_user:
+                results[index] = out
+            self._replayed[index] = step.op.keep(
+                values, out, step.wanted, lambda constant: constant
+            )
 
-    def _operand(self, operand: Any, results: list[Any], head: Array) -> Array:
+    def _operand(self, operand: Any, results: dict[int, Any], head: Array) -> Array:
         if isinstance(operand, _Made):
             result = results[operand.step]
             return result if operand.output is None else result[operand.output]

@@ -17,11 +17,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradvalve.autodiff.dtypes import DType
-from gradvalve.autodiff.op import OPS, Op, Params, Spec
+from gradvalve.autodiff.op import OPS, Op, Params, Protect, Spec, protected
 from gradvalve.typing import Array, Shape
 
 Rule: TypeAlias = Callable[..., Any]
-Protect: TypeAlias = Callable[[int], Array]
 Partial: TypeAlias = Rule | int | None
 
 _OUT = -1
@@ -45,6 +44,31 @@ def _batch_elementwise(
     return op(*aligned, **params)
 
 
+def _needs_of(partial: Partial) -> list[int]:
+    if not callable(partial):
+        return []
+    code = partial.__code__
+    return [_POSITIONS[name] for name in code.co_varnames[: code.co_argcount]]
+
+
+def _times(partial: Partial) -> Callable[[Array, Sequence[Array]], Array | None]:
+    """The rule that multiplies a head or tangent by `partial`, given the operands and the result."""
+    if partial is None:
+        return lambda factor, values: None
+    if not callable(partial):
+        return lambda factor, values: factor if partial == 1 else OPS["negative"](factor)
+    needs = _needs_of(partial)
+    only = needs[0] if len(needs) == 1 else None
+
+    def rule(factor: Array, values: Sequence[Array]) -> Array:
+        slope = partial(*[values[i] for i in needs]) if only is None else partial(values[only])
+        if type(factor) is type(slope) is np.ndarray:
+            return OPS["chain"].evaluate(factor, slope)
+        return OPS["chain"].__call__(factor, slope)
+
+    return rule
+
+
 class Elementwise(Op):
     """An op applied to each element of its broadcast operands.
 
@@ -60,16 +84,12 @@ class Elementwise(Op):
         self.partials = partials
         self.is_identity = is_identity
         self.differentiable = any(partial is not None for partial in partials)
-        self.needs = [self._needs_of(partial) for partial in partials]
+        self._rules = [_times(partial) for partial in partials]
+        self._needs = [
+            (position, need) for position, each in enumerate(partials) for need in _needs_of(each)
+        ]
         self.is_linear = not any(callable(partial) for partial in partials)
         self._result_dtypes: dict[tuple[DType, ...], DType] = {}
-
-    @staticmethod
-    def _needs_of(partial: Partial) -> tuple[int, ...]:
-        if not callable(partial):
-            return ()
-        code = partial.__code__
-        return tuple(_POSITIONS[name] for name in code.co_varnames[: code.co_argcount])
 
     def _infer(self, *args: Array) -> tuple[Shape, DType]:
         dtypes = tuple(arg.dtype for arg in args)
@@ -83,29 +103,22 @@ class Elementwise(Op):
     def keep(self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Protect) -> Any:
         if self.is_linear:
             return None
-        return [
-            [
-                out if need == _OUT else args[need] if wanted[need] else protect(need)
-                for need in needs
-            ]
-            if is_wanted
-            else None
-            for needs, is_wanted in zip(self.needs, wanted, strict=True)
-        ]
-
-    def _times_partial(self, factor: Array, position: int, needed: Sequence[Array]) -> Array | None:
-        partial = self.partials[position]
-        if callable(partial):
-            return OPS["chain"](factor, partial(*needed))
-        if partial is None:
-            return None
-        return factor if partial == 1 else OPS["negative"](factor)
+        kept: list[Array] = [None, None, None, None]
+        for position, need in self._needs:
+            if not wanted[position] or kept[need] is not None:
+                continue
+            kept[need] = (
+                out if need == _OUT else args[need] if wanted[need] else protect(args[need])
+            )
+        return kept
 
     def pull(self, head: Array, kept: Any, wanted: Sequence[Any], params: Params) -> Sequence[Any]:
-        return [
-            self._times_partial(head, position, kept and kept[position]) if is_wanted else None
-            for position, is_wanted in enumerate(wanted)
-        ]
+        rules = self._rules
+        if len(rules) == 1:
+            return (rules[0](head, kept),)
+        if len(rules) == 2:
+            return wanted[0] and rules[0](head, kept), wanted[1] and rules[1](head, kept)
+        return [each and rule(head, kept) for rule, each in zip(rules, wanted, strict=True)]
 
     def push(
         self, tangents: Sequence[Array], args: Sequence[Array], out: Array, params: Params
@@ -113,7 +126,7 @@ class Elementwise(Op):
         values = [*args, out]
         return add_all(
             [
-                self._times_partial(tangent, position, [values[i] for i in self.needs[position]])
+                self._rules[position](tangent, values)
                 for position, tangent in enumerate(tangents)
                 if tangent is not None
             ]
@@ -177,10 +190,10 @@ class Linear(_Structured):
 
     def keep(self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Protect) -> Any:
         count = self.linear_count(len(args))
-        return [
-            Spec(arg.shape, arg.dtype) if position < count else protect(position)
-            for position, arg in enumerate(args)
-        ]
+        specs = [Spec(arg.shape, arg.dtype) for arg in args[:count]]
+        if count == len(args):
+            return specs
+        return specs + protected(args[count:], wanted[count:], protect)
 
     def pull(self, head: Array, kept: Any, wanted: Sequence[Any], params: Params) -> Sequence[Any]:
         return (self.transpose(head, *kept, **params),) if wanted[0] else ()
@@ -230,18 +243,20 @@ class Bilinear(_Structured):
         self.transposes = transposes
 
     def keep(self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Protect) -> Any:
-        return [
-            protect(position)
-            if position > 1 or wanted[1 - position]
-            else Spec(arg.shape, arg.dtype)
-            for position, arg in enumerate(args)
-        ]
+        if wanted[0] and wanted[1] and len(args) == 2:
+            return args
+        kept = protected(args, wanted, protect)
+        for position in (0, 1):
+            if not wanted[1 - position]:
+                kept[position] = Spec(args[position].shape, args[position].dtype)
+        return kept
 
     def pull(self, head: Array, kept: Any, wanted: Sequence[Any], params: Params) -> Sequence[Any]:
-        return [
-            transpose(head, *kept, **params) if is_wanted else None
-            for transpose, is_wanted in zip(self.transposes, wanted, strict=False)
-        ]
+        for_x, for_y = self.transposes
+        return (
+            for_x(head, *kept, **params) if wanted[0] else None,
+            for_y(head, *kept, **params) if wanted[1] else None,
+        )
 
     def push(
         self, tangents: Sequence[Array], args: Sequence[Array], out: Array, params: Params
@@ -267,7 +282,7 @@ class General(_Structured):
         self._jvp = jvp
 
     def keep(self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Protect) -> Any:
-        return [out, *map(protect, range(len(args)))]
+        return [out, *protected(args, wanted, protect)]
 
     def pull(self, head: Array, kept: Any, wanted: Sequence[Any], params: Params) -> Sequence[Any]:
         gradients: Sequence[Any] = self._vjp(head, wanted, *kept, **params)

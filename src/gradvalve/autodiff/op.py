@@ -15,6 +15,8 @@ from gradvalve.autodiff.trace import Trace
 from gradvalve.typing import Array, Shape
 
 Params: TypeAlias = dict[str, Any]
+Protect: TypeAlias = Callable[[Array], Array]
+"""Makes a constant safe from later writes by whoever else holds it."""
 
 OPS: dict[str, "Op"] = {}
 """Every op, by name."""
@@ -43,6 +45,11 @@ def without_layer(trace: Trace, args: Sequence[Array]) -> list[Array]:
     return [arg.value if isinstance(arg, Tensor) and arg.owner is trace else arg for arg in args]
 
 
+def protected(args: Sequence[Array], wanted: Sequence[Any], protect: Protect) -> list[Array]:
+    """All of `args`, for an op to keep."""
+    return [x if is_wanted else protect(x) for x, is_wanted in zip(args, wanted, strict=True)]
+
+
 class Op:
     """A function of arrays with one result, and its rules."""
 
@@ -65,9 +72,13 @@ class Op:
         return self.name
 
     def __call__(self, *args: Array, **params: Any) -> Array:
-        trace = newest_trace(args)
+        # `newest_trace`, written out, since this runs three times for each op of a program.
+        trace = None
+        for arg in args:
+            if isinstance(arg, Tensor) and (trace is None or arg.owner.level > trace.level):
+                trace = arg.owner
         if trace is None:
-            return self.evaluate(*args, **params)
+            return self.evaluate(*args, **params) if params else self.evaluate(*args)
         if trace.finished:
             return self._call_finished(trace, args, params)
         return trace.apply(self, args, params)
@@ -79,10 +90,8 @@ class Op:
             return out if isinstance(out, Tensor) else out.copy()
         return out
 
-    def keep(
-        self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Callable[[int], Array]
-    ) -> Any:
-        """What `pull` will need. `protect(i)` is `args[i]`, made safe from later writes."""
+    def keep(self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Protect) -> Any:
+        """What `pull` will need. An operand that is not `wanted` must go through `protect`."""
         raise NotImplementedError
 
     def pull(self, head: Array, kept: Any, wanted: Sequence[Any], params: Params) -> Sequence[Any]:

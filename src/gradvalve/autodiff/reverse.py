@@ -1,7 +1,7 @@
 """Reverse mode: a trace that hangs a record from each result, for `sweep` to walk back."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from gradvalve.autodiff.checkpoint import Deferred, Region
 from gradvalve.autodiff.custom import Arrays, Custom
 from gradvalve.autodiff.dtypes import BOOL, is_floating
-from gradvalve.autodiff.op import Op, Params
+from gradvalve.autodiff.op import Op, Params, Protect, protected
 from gradvalve.autodiff.record import Heads, Record, leaf
 from gradvalve.autodiff.tensor import Tensor, private, snapshot
 from gradvalve.autodiff.trace import Trace
@@ -31,11 +31,11 @@ class _CustomCall:
         return self.custom(args)
 
     def keep(
-        self, args: Arrays, outs: Arrays, wanted: Sequence[Any], protect: Callable[[int], Array]
+        self, args: Arrays, outs: Arrays, wanted: Sequence[Any], protect: Protect
     ) -> tuple[Arrays, Arrays]:
         if not self.custom.keeps_values:
             return [], []
-        return outs, [protect(position) for position in range(len(args))]
+        return outs, protected(args, wanted, protect)
 
     def pull(self, heads: Heads, kept: Any, wanted: Sequence[Any], params: Params) -> Arrays:
         ordered = [heads.get(position) for position in range(self.output_count)]
@@ -67,16 +67,30 @@ class ReverseTrace(Trace):
         return Tensor(value, self, record or leaf(value), value.shape, value.dtype)
 
     def apply(self, op: Op, args: Sequence[Array], params: Params) -> Array:
-        values, parents = self.split(args)
-        out = op(*values, **params)
-        if not op.differentiable:
+        # `split`, written out: at first order nothing is left to dispatch on, and this is hot.
+        values: Arrays = []
+        parents: list[Record | None] = []
+        is_nested = False
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.owner is self:
+                parents.append(arg.tag)
+                arg = arg.value
+            else:
+                parents.append(None)
+            values.append(arg)
+            if type(arg) is not np.ndarray and isinstance(arg, Tensor):
+                is_nested = True
+        compute = op if is_nested else op.evaluate
+        out = compute(*values, **params) if params else compute(*values)
+        shape, dtype = out.shape, out.dtype
+        if not op.differentiable or (dtype.kind != "f" and not is_floating(dtype)):
             return out
-        dtype = out.dtype
-        if dtype.kind != "f" and not is_floating(dtype):
-            return out
-        record = Record(op, params, parents, None, out.shape, dtype)
-        self._keep(record, values, out)
-        return Tensor(out, self, record, record.shape, dtype)
+        record = Record(op, params, parents, None, shape, dtype)
+        if self.region is None:
+            record.kept = op.keep(values, out, parents, self._protected)
+        else:
+            self._keep(record, values, out)
+        return Tensor(out, self, record, shape, dtype)
 
     def apply_custom(self, custom: Custom, args: Sequence[Array]) -> Arrays:
         values, parents = self.split(args)
@@ -95,17 +109,11 @@ class ReverseTrace(Trace):
         return results
 
     def _keep(self, record: Record, values: Arrays, out: Any) -> None:
-        parents = record.parents
-        assert parents is not None
-
-        def protect(position: int) -> Array:
-            value = values[position]
-            return value if parents[position] is not None else self._protected(value)
-
+        assert record.parents is not None
         if self.region is None or any(map(_is_recorded, values)):
-            record.kept = record.op.keep(values, out, parents, protect)
+            record.kept = record.op.keep(values, out, record.parents, self._protected)
         else:
-            record.kept = self.region.defer(record, protect)
+            record.kept = self.region.defer(record, values, self._protected)
 
     def _protected(self, constant: Array) -> Array:
         """A copy of an array that its holder may overwrite before the sweep.
@@ -113,7 +121,7 @@ class ReverseTrace(Trace):
         A loop that uses one large constant at every step shares one copy while it is unchanged.
         """
         if not isinstance(constant, np.ndarray):
-            return snapshot(constant)
+            return constant if isinstance(constant, np.generic) else snapshot(constant)
         if constant.nbytes < _WORTH_SHARING_BYTES or constant.itemsize > 8:
             return np.array(constant)
         memory = constant if constant.base is None else constant.base

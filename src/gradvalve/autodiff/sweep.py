@@ -14,7 +14,7 @@ from gradvalve.autodiff.kinds import Linear
 from gradvalve.autodiff.ops import valves
 from gradvalve.autodiff.ops.elementwise import add, chain
 from gradvalve.autodiff.ops.indexing import scatter_add, zeros
-from gradvalve.autodiff.ops.layout import astype, broadcast, cast
+from gradvalve.autodiff.ops.layout import astype, cast
 from gradvalve.autodiff.ops.reductions import sum_to
 from gradvalve.autodiff.record import Heads, Record, Rows
 from gradvalve.autodiff.tensor import Tensor
@@ -25,8 +25,7 @@ from gradvalve.typing import Array
 def fitted(gradient: Array, record: Record) -> Array:
     """`gradient` with the shape and dtype of the value that `record` made."""
     if gradient.shape != record.shape:
-        both = np.broadcast_shapes(gradient.shape, record.shape)
-        gradient = sum_to(broadcast(gradient, both), record.shape)
+        gradient = sum_to(gradient, record.shape)
     return cast(gradient, record.dtype)
 
 
@@ -115,8 +114,9 @@ class _Sweep:
             head = _added_rows(None, head, record)
         elif type(op) is Linear and self._added_in_place(record, parents[0], head, kept):
             return
-        for parent, gradient in zip(parents, op.pull(head, kept, parents, record.params)):  # noqa: B905
-            if parent is not None and gradient is not None:
+        gradients = op.pull(head, kept, parents, record.params)
+        for position, gradient in enumerate(gradients):
+            if gradient is not None and (parent := parents[position]) is not None:
                 self.add(parent, gradient)
 
 
@@ -124,8 +124,8 @@ def _through_valve(record: Record, rows: Rows, kept: Any) -> Rows | None:
     """A sparse gradient after a cast or a uniform scale. Any other op needs it dense."""
     if record.op is astype:
         return rows
-    if record.op is valves.scale_gradient and not kept[0][0].shape:
-        return Rows([(ids, chain(values, kept[0][0])) for ids, values in rows.pieces])
+    if record.op is valves.scale_gradient and not kept[1].shape:
+        return Rows([(ids, chain(values, kept[1])) for ids, values in rows.pieces])
     return None
 
 
@@ -144,7 +144,6 @@ def sweep(seeds: Iterable[tuple[Record, Array]], *, free: bool) -> dict[Record, 
             if record.op is None:
                 continue
             state.step(record)
-            state.writable.discard(record)
             if free:
                 record.parents = record.kept = None
     return state.totals

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from gradvalve.autodiff.ops import elementwise, indexing, layout, valves
+from gradvalve.autodiff.ops import elementwise, indexing, layout, softmax, valves
 from support.op_table import Row, between, booleans, integers, positive, real
 
 UNARY = [
@@ -94,6 +94,21 @@ ROWS = [
         special=True,
     ),
     Row("core relu", elementwise.relu, real(5), reference=lambda x: np.maximum(x, 0), special=True),
+    *(
+        Row(
+            f"core log_softmax {shape}",
+            lambda x: softmax.log_softmax(x, 1),
+            real(*shape),
+            reference=lambda x: special.log_softmax(x, 1),
+        )
+        for shape in [(2, 3), (2, 3, 2)]
+    ),
+    Row(
+        "core inner",
+        lambda x, y: (softmax.inner(x, y, 0), softmax.inner(x, y, 1)),
+        *[real(2, 3)] * 2,
+        reference=lambda x, y: (np.sum(x * y), np.sum(x * y, 1)),
+    ),
     Row("where", np.where, booleans(2, 3), real(3), real(2, 1)),
     Row("where with a number", lambda x: np.where(x > 0, x, 0.5), real(6)),
     Row("where with one argument", lambda x: np.where(x > 0), real(6), fixed_shape=False),

@@ -11,14 +11,14 @@ import numpy as np
 from gradvalve.autodiff.kinds import Elementwise
 from gradvalve.typing import Array
 
-_DOT_CHECKED = (np.dtype(np.float32), np.dtype(np.float64))
-
 
 def _chain(x: Array, y: Array) -> Array:
     product = x * y
-    if type(product) is np.ndarray and product.dtype in _DOT_CHECKED:
+    if not y.ndim and y and math.isfinite(y):
+        return product
+    if product.dtype.char in "fd":
         # A sum of squares is the quickest search for NaN: infinities cannot cancel in it.
-        flat = product.ravel("K")
+        flat = product if product.ndim == 1 else product.ravel("K")
         if not math.isnan(flat.dot(flat)):
             return product
     elif not np.isnan(product).any():

@@ -12,6 +12,8 @@ from gradvalve.typing import Array, Shape
 
 def matrix_transpose(x: Array) -> Array:
     """`x` with its last two axes swapped."""
+    if type(x) is np.ndarray:
+        return x.mT
     rank = len(x.shape)
     return transpose(x, axes=(*range(rank - 2), rank - 1, rank - 2))
 

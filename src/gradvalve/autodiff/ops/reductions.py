@@ -1,5 +1,6 @@
 """Reductions. Each keeps the axes that it reduces, with length 1, so its result broadcasts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -44,11 +45,31 @@ sum_: Linear = Linear(
 
 def sum_to(x: Array, shape: Shape) -> Array:
     """Undo broadcasting: sum `x` over the axes along which `shape` was repeated."""
+    if type(x) is np.ndarray and x.shape[1:] == shape and _suits_blas(x):
+        # A bias's gradient. BLAS sums columns several times faster than NumPy does.
+        return _ones(len(x), x.dtype).dot(x)
     extra = len(x.shape) - len(shape)
     axes = tuple(
         axis for axis, size in enumerate(x.shape) if axis < extra or shape[axis - extra] != size
     )
     return reshaped(sum_(x, axes=axes) if axes else x, shape)
+
+
+def sum_along(x: Array, axis: int) -> Array:
+    """`sum_` over one axis, for a rule: its rounding need not be NumPy's."""
+    if type(x) is np.ndarray and axis == 1 and _suits_blas(x):
+        return x.dot(_ones(x.shape[1], x.dtype))[:, None]
+    return sum_(x, axes=(axis,))
+
+
+def _suits_blas(x: Array) -> bool:
+    """Whether BLAS can sum the plain array `x` as it lies, with little loss to rounding."""
+    return bool(x.ndim == 2 and x.dtype.char in "fd" and x.flags.forc and max(x.shape) <= 1024)
+
+
+@functools.lru_cache(maxsize=64)
+def _ones(length: int, dtype: DType) -> Array:
+    return np.ones(length, dtype)
 
 
 def _cumsum(x: Array, axis: int, reverse: bool) -> Array:

@@ -1,0 +1,89 @@
+"""The two halves of a cross-entropy as single ops, since eagerly each op costs a record.
+
+A compiler fuses for itself, and is given the compositions of core ops that these stand for.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradvalve.autodiff.kinds import Bilinear, General
+from gradvalve.autodiff.ops.elementwise import chain, exp, log, subtract
+from gradvalve.autodiff.ops.layout import all_batched, reshaped
+from gradvalve.autodiff.ops.reductions import max_, sum_, sum_along
+from gradvalve.autodiff.ops.valves import stop_gradient
+from gradvalve.autodiff.variable import open_state_trace
+from gradvalve.typing import Array
+
+
+def less_largest(x: Array, axis: int) -> Array:
+    """`x` shifted so that its exponentials cannot overflow. That changes no softmax."""
+    return subtract(x, max_(stop_gradient(x), axes=(axis,)))
+
+
+def _log_softmax(x: Array, axis: int) -> Array:
+    shifted = x - np.maximum.reduce(x, axis, None, None, True)
+    shifted -= np.log(sum_along(np.exp(shifted), axis))
+    return shifted
+
+
+_fused_log_softmax: General = General(
+    "log_softmax",
+    _log_softmax,
+    infer=lambda x, axis: (x.shape, x.dtype),
+    batch=lambda batched, x, axis: log_softmax(x, axis + 1),
+    vjp=lambda head, wanted, out, x, axis: [head - chain(exp(out), sum_along(head, axis))],
+    jvp=lambda tangents, out, x, axis: tangents[0] - sum_along(chain(tangents[0], exp(out)), axis),
+)
+
+
+def log_softmax(x: Array, axis: int) -> Array:
+    """The logarithm of the softmax along `axis`, which counts from the front."""
+    if open_state_trace() is None:
+        return _fused_log_softmax(x, axis=axis)
+    shifted = less_largest(x, axis)
+    return subtract(shifted, log(sum_(exp(shifted), axes=(axis,))))
+
+
+def _composed_inner(x: Array, y: Array, kept: int) -> Array:
+    total = sum_(chain(x, y), axes=tuple(range(kept, len(x.shape))))
+    return reshaped(total, x.shape[:kept])
+
+
+def _inner(x: Array, y: Array, kept: int) -> Array:
+    if not kept and x.dtype.char in "fd" and x.size <= 1 << 16:
+        total = np.vdot(x, y)
+        if not math.isnan(total):
+            return total
+    with np.errstate(invalid="ignore"):
+        return _composed_inner(x, y, kept)
+
+
+def _spread(head: Array, other: Array) -> Array:
+    if head.shape:
+        head = reshaped(head, head.shape + (1,) * (len(other.shape) - len(head.shape)))
+    return chain(other, head)
+
+
+def _batch_inner(batched: Sequence[bool], x: Array, y: Array, kept: int) -> Array:
+    return inner(*all_batched(batched, [x, y]), kept + 1)
+
+
+_fused_inner: Bilinear = Bilinear(
+    "inner",
+    _inner,
+    infer=lambda x, y, kept: (x.shape[:kept], x.dtype),
+    batch=_batch_inner,
+    transposes=(
+        lambda head, x, y, kept: _spread(head, y),
+        lambda head, x, y, kept: _spread(head, x),
+    ),
+)
+
+
+def inner(x: Array, y: Array, kept: int) -> Array:
+    """The sum of `chain(x, y)` over all but the first `kept` axes. The operands have one shape."""
+    return (
+        _fused_inner(x, y, kept=kept) if open_state_trace() is None else _composed_inner(x, y, kept)
+    )
