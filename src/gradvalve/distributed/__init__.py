@@ -1,0 +1,6 @@
+"""Data parallelism over MPI, `torch.distributed` or a JAX mesh axis."""
+
+from gradvalve.distributed.averaging import average
+from gradvalve.distributed.broadcasting import broadcast
+
+__all__ = ["average", "broadcast"]

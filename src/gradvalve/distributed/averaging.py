@@ -1,0 +1,77 @@
+"""The weighted mean of gradients over ranks."""
+
+from typing import Any
+
+from gradvalve.distributed.contributions import average_over_processes
+from gradvalve.engines import find_engine
+from gradvalve.engines.collectives import MeshAxis, group_of
+from gradvalve.engines.protocol import Arrays
+from gradvalve.errors import EngineError, TraceError
+from gradvalve.gradients.operands import at_least_single
+from gradvalve.gradients.weighted_sum import checked_total, checked_weight
+from gradvalve.sparse import RowSparse
+from gradvalve.tree import flatten
+from gradvalve.typing import Tree
+
+_CALLER = "distributed.average"
+
+
+def average(grads: Tree, group: Any, *, weight: Any = 1.0) -> Tree:
+    """Return, on every rank, the mean of the ranks' `grads`, each counted by its `weight`.
+
+    `group` is an mpi4py communicator, a `torch.distributed` group or the name of a JAX axis. If
+    each loss is a mean over its own rows, pass their number as `weight`, and the result is the
+    gradient of the whole batch. A rank of weight 0 adds nothing, even if its gradient is NaN.
+
+    The result is a new tree of the same kind, in at least float32. Sparse rows stay sparse. If one
+    rank's arguments are wrong, or the trees differ, every rank raises.
+
+    >>> import jax, jax.numpy as jnp
+    >>> def mean(gradient, rows):
+    ...     return average(gradient, "ranks", weight=rows)
+    >>> jax.vmap(mean, axis_name="ranks")(jnp.array([2.0, 10.0]), jnp.array([3, 1])).tolist()
+    [4.0, 4.0]
+    """
+    ranks = group_of(group, _CALLER)
+    if isinstance(ranks, MeshAxis):
+        return _average_over_axis(ranks, grads, weight)
+    return average_over_processes(ranks, grads, weight, _CALLER)
+
+
+def _average_over_axis(axis: MeshAxis, grads: Tree, weight: Any) -> Tree:
+    engine, xp = axis.engine, axis.engine.namespace
+    leaves, structure = flatten(grads)
+    if find_engine(leaves, _CALLER, structure) not in (engine, None):
+        raise EngineError(f"{_CALLER}: a named axis averages {engine.name} arrays only")
+    weight = checked_weight(engine, weight, _CALLER)
+    if isinstance(weight, float):
+        total = weight * axis.size
+    else:
+        weight = xp.astype(weight, engine.widest_float(weight))
+        (total,) = axis.sum([weight])
+    share = weight / checked_total(engine, total, _CALLER)
+
+    dense: dict[int, Any] = {}
+    results: Arrays = list(leaves)
+    for position, leaf in enumerate(leaves):
+        rows = engine.as_rows(leaf)
+        values = leaf if rows is None else rows.values
+        if not engine.is_floating(values):
+            continue
+        if axis.is_shared(values):
+            raise TraceError(
+                f"{_CALLER}: the gradient at {structure.locate(position)} is the same on every "
+                "device. Inside shard_map, jax.grad has summed it over them already, which loses "
+                "their weights. Use gv.grad, or pass check_vma=False to shard_map."
+            )
+        values = at_least_single(engine, values)
+        factor = xp.asarray(share, dtype=values.dtype)
+        values = xp.where(factor == 0, 0, values) * factor
+        if rows is None:
+            dense[position] = values
+        else:
+            indices = axis.concatenate(rows.indices)
+            results[position] = RowSparse.unchecked(indices, axis.concatenate(values), rows.shape)
+    for position, total in zip(dense, axis.sum(list(dense.values())), strict=True):
+        results[position] = total
+    return structure.unflatten(results)

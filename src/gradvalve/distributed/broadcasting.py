@@ -1,0 +1,85 @@
+"""Giving every rank the parameters of one."""
+
+import functools
+import operator
+from typing import Any
+
+from gradvalve.distributed.agreement import agree, shared_failure
+from gradvalve.distributed.buckets import describe, exchanged
+from gradvalve.engines import engine_of_leaf
+from gradvalve.engines.collectives import MeshAxis, Processes, group_of
+from gradvalve.errors import EngineError, StructureError
+from gradvalve.tree import flatten
+from gradvalve.typing import Tree
+
+_CALLER = "distributed.broadcast"
+_LITERALS = (bool, int, float, str)
+
+
+def broadcast(params: Tree, group: Any, *, root: int = 0) -> Tree:
+    """Return, on every rank, the `params` of the rank `root`, bit for bit.
+
+    `group` is as for `average`. Trainable leaves take the values in place; other arrays, numbers
+    and strings are replaced, in a new tree. If one rank's arguments are wrong, or the trees differ,
+    every rank raises and none has changed.
+
+    >>> import jax, jax.numpy as jnp
+    >>> second = jax.vmap(lambda x: broadcast(x, "ranks", root=1), axis_name="ranks")
+    >>> second(jnp.array([2.0, 10.0])).tolist()
+    [10.0, 10.0]
+    """
+    ranks = group_of(group, _CALLER)
+    if isinstance(ranks, Processes):
+        return _broadcast_to_processes(ranks, params, root)
+    return _broadcast_along_axis(ranks, params, _checked_root(root, ranks.size))
+
+
+def _checked_root(root: int, size: int) -> int:
+    if not 0 <= operator.index(root) < size:
+        raise StructureError(f"{_CALLER}: root must be one of the {size} ranks, not {root}")
+    return int(root)
+
+
+def _broadcast_along_axis(axis: MeshAxis, params: Tree, root: int) -> Tree:
+    leaves, structure = flatten(params)
+    positions = [position for position, leaf in enumerate(leaves) if engine_of_leaf(leaf)]
+    arrays = [leaves[position] for position in positions]
+    if not all(map(axis.engine.is_array, arrays)):
+        raise EngineError(f"{_CALLER}: a named axis takes dense {axis.engine.name} arrays only")
+    for position, array in zip(positions, axis.broadcast(arrays, root), strict=True):
+        leaves[position] = array
+    return structure.unflatten(leaves)
+
+
+def _broadcast_to_processes(group: Processes, params: Tree, root: int) -> Tree:
+    with shared_failure(group, _CALLER):
+        root = _checked_root(root, group.size)
+        leaves, structure = flatten(params)
+        description = {"the argument root": str(root)}
+        engines, arrays, literals = {}, [], []
+        for position, (path, leaf) in enumerate(zip(structure.paths(), leaves, strict=True)):
+            engine, place = engine_of_leaf(leaf), path or "the root"
+            if engine is None:
+                description[place] = f"a {type(leaf).__name__}"
+                literals += [(position, leaf)] if type(leaf) in _LITERALS else []
+            elif engine.is_sparse(leaf):
+                raise EngineError(f"{_CALLER}: the leaf at {place} is sparse. Send it dense.")
+            else:
+                description[place] = describe(leaf)
+                engines[position] = engine
+                arrays.append(group.carried(engine, leaf))
+    details = {"literals": literals if group.rank == root else []}
+    results = list(leaves)
+    for position, literal in agree(group, _CALLER, description, details)[root]["literals"]:
+        results[position] = literal
+
+    received = exchanged(group, arrays, functools.partial(group.broadcast, root=root))
+    for (position, engine), array in zip(engines.items(), received, strict=True):
+        leaf = leaves[position]
+        value = group.delivered(engine, array, leaf)
+        if engine.is_parameter(leaf) or engine.is_frozen(leaf):
+            engine.assign(leaf, value)
+        else:
+            results[position] = value
+    is_unchanged = all(new is old for new, old in zip(results, leaves, strict=True))
+    return params if is_unchanged else structure.unflatten(results)

@@ -1,0 +1,167 @@
+"""Averaging over processes: what each rank adds to the sum of each leaf, and how that travels.
+
+Every part is summed. Sparse rows are too: each rank writes its own into its stretch of a block of
+zeros as long as all of them, so that they share the buffers of the dense leaves.
+"""
+
+import json
+import math
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gradvalve.distributed.agreement import agree, shared_failure
+from gradvalve.distributed.buckets import describe, exchanged
+from gradvalve.engines import engine_of
+from gradvalve.engines.collectives import Processes
+from gradvalve.engines.coordinates import Coordinates, from_coordinates, to_coordinates
+from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.gradients.layout import Passport
+from gradvalve.gradients.operands import at_least_single, complex_error, is_complex
+from gradvalve.gradients.weighted_sum import checked_total, checked_weight
+from gradvalve.sparse import RowSparse
+from gradvalve.tree import Structure, flatten
+from gradvalve.typing import Array, Tree
+
+
+class _Contribution:
+    """One rank's gradient for one leaf, as arrays of the carrier."""
+
+    def __init__(self, group: Processes, engine: Engine, leaf: Any) -> None:
+        self._group, self._engine, self._leaf = group, engine, leaf
+        self.indices: Array | None = None
+        self._pattern: Coordinates | None = None
+        gradient = engine.read(leaf)
+        if type(leaf) is float:
+            engine, gradient = engine_of([], "average"), np.asarray(leaf)
+        gradient = at_least_single(engine, gradient)
+        self._shape, self.description = tuple(gradient.shape), describe(gradient)
+        rows = engine.as_rows(gradient)
+        if rows is not None:
+            indices = group.carried(engine, rows.indices)
+            self.indices = group.carrier.namespace.astype(indices, group.carrier.namespace.int64)
+            gradient = rows.values
+        elif engine.is_sparse(gradient):
+            self._pattern = to_coordinates(engine, gradient)
+            digest = zlib.crc32(self._pattern.indices.tobytes())
+            self.description += f" with the sparse pattern {digest:08x}"
+            gradient = engine.from_numpy(self._pattern.values)
+        self.values = group.carried(engine, gradient)
+        self._like = leaf if rows is None else gradient
+
+    @property
+    def row_count(self) -> int | None:
+        """How many sparse rows there are; `None` for a gradient of another form."""
+        return None if self.indices is None else int(self.indices.shape[0])
+
+    def is_zero(self) -> bool:
+        return not self._group.carrier.namespace.any(self.values != 0)
+
+    def parts(self, share: float, counts: list[int] | None) -> Arrays:
+        """Return what to sum: a dense array, or with each rank's count of rows, a block of them."""
+        carrier = self._group.carrier
+        xp, values, self.values = carrier.namespace, self.values, None
+        if counts is None:
+            if self.indices is not None:
+                values = carrier.add_rows(carrier.zeros(self._shape, values), self.indices, values)
+            return [values * share if share else xp.zeros_like(values)]
+        block = carrier.zeros((sum(counts), *self._shape[1:]), values)
+        indices = xp.zeros((sum(counts),), dtype=xp.int64, device=block.device)
+        start, count = sum(counts[: self._group.rank]), counts[self._group.rank]
+        if count:
+            block[start : start + count] = values * share
+            indices[start : start + count] = self.indices
+        return [indices, block]
+
+    def result(self, sums: Iterator[Array], is_rows: bool) -> Any:
+        """Return the leaf that the summed parts make."""
+        group, engine = self._group, self._engine
+        if type(self._leaf) is float:
+            return float(next(sums))
+        if self._pattern is not None:
+            entries = self._pattern._replace(values=group.carrier.to_numpy(next(sums)))
+            return from_coordinates(engine, entries, self._like)
+        first = group.delivered(engine, next(sums), self._like)
+        if not is_rows:
+            return first
+        values = group.delivered(engine, next(sums), self._like)
+        return engine.from_rows(RowSparse.unchecked(first, values, self._shape))
+
+
+def average_over_processes(group: Processes, grads: Tree, weight: Any, caller: str) -> Tree:
+    """Return the weighted mean of `grads` over the ranks of `group`."""
+    with shared_failure(group, caller):
+        leaves, structure = flatten(grads)
+        engine = engine_of(leaves, caller, structure)
+        weight = _plain_weight(weight, caller)
+        contributions = {}
+        description = {}
+        for position, (path, leaf) in enumerate(zip(structure.paths(), leaves, strict=True)):
+            if is_complex(leaf):
+                raise complex_error(caller, structure.locate(position))
+            description[path or "the root"] = "no gradient"
+            if type(leaf) in (float, RowSparse) or engine.is_floating(leaf):
+                contributions[position] = _Contribution(group, engine, leaf)
+                description[path or "the root"] = contributions[position].description
+        passports = list(_passports(structure, 0))
+        details = {
+            "weight": weight,
+            "rows": [each.row_count for each in contributions.values()],
+            "unreached": [start + each for start, found in passports for each in found.unreached],
+        }
+    messages = agree(group, caller, description, details)
+    total = checked_total(engine, math.fsum(message["weight"] for message in messages), caller)
+
+    counts = _row_counts(group, list(contributions.values()), messages)
+    pairs = list(zip(contributions.values(), counts, strict=True))
+    parts = [part for each, rows in pairs for part in each.parts(weight / total, rows)]
+    sums = iter(exchanged(group, parts, group.sum))
+    for position, (each, rows) in zip(contributions, pairs, strict=True):
+        leaves[position] = each.result(sums, rows is not None)
+
+    # `assign_to` must skip the same parameters on every rank, or their optimizers would drift apart.
+    unreached = set.intersection(*(set(each["unreached"]) for each in messages if each["weight"]))
+    for start, passport in passports:
+        passport.unreached = frozenset(n for n in range(passport.size) if start + n in unreached)
+    return structure.unflatten(leaves)
+
+
+def _plain_weight(weight: Any, caller: str) -> float:
+    engine = engine_of([weight], caller)
+    if engine.is_array(weight):
+        weight = engine.to_numpy(weight)
+        weight = weight.item() if weight.ndim == 0 else weight
+    return float(checked_weight(engine_of([], caller), weight, caller))
+
+
+def _row_counts(
+    group: Processes, contributions: list[_Contribution], messages: list[dict[str, Any]]
+) -> list[list[int] | None]:
+    """Return, for each leaf, how many rows each rank sends; `None` if it travels dense.
+
+    A rank that looked nothing up holds dense zeros, which must not make the sum dense.
+    """
+    by_leaf = [list(counts) for counts in zip(*(each["rows"] for each in messages), strict=True)]
+    sparse = [leaf for leaf, counts in enumerate(by_leaf) if set(counts) != {None}]
+    for leaf in sparse:
+        pairs = zip(by_leaf[leaf], messages, strict=True)
+        by_leaf[leaf] = [count if message["weight"] else 0 for count, message in pairs]
+    mixed = [leaf for leaf in sparse if None in by_leaf[leaf]]
+    if mixed:
+        zeros = [leaf for leaf in mixed if contributions[leaf].is_zero()]
+        for rank, text in enumerate(group.exchange(json.dumps(zeros))):
+            for leaf in json.loads(text):
+                by_leaf[leaf][rank] = 0
+    return [None if None in counts else counts for counts in by_leaf]
+
+
+def _passports(structure: Structure, start: int) -> Iterator[tuple[int, Passport]]:
+    """Yield what each `Grads` in a tree knows of its leaves, with the position of its first."""
+    if structure.node is not None and isinstance(structure.node[1], Passport):
+        yield start, structure.node[1]
+        return
+    for _, child in structure.children():
+        yield from _passports(child, start)
+        start += child.size

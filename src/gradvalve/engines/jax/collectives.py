@@ -1,0 +1,51 @@
+"""An axis named by `jax.shard_map`, `jax.pmap` or `jax.vmap`.
+
+Everything is built on `psum`, whose result JAX knows to be the same on every device, so that it can
+leave `shard_map` as a replicated array. XLA packs the arrays of one `psum` into few buffers itself.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from gradvalve.engines.collectives import MeshAxis
+from gradvalve.engines.jax import ENGINE
+from gradvalve.engines.jax.mesh import varying_axes
+from gradvalve.engines.protocol import Arrays
+from gradvalve.errors import TraceError
+from gradvalve.typing import Array
+
+
+class NamedAxis(MeshAxis):
+    """The collectives of one axis, or of several taken as one."""
+
+    engine = ENGINE
+
+    def __init__(self, names: tuple[str, ...], caller: str) -> None:
+        self._names = names
+        try:
+            self._rank = jax.lax.axis_index(names)
+        except NameError as error:
+            raise TraceError(
+                f"{caller}: no open jax.shard_map, pmap or vmap names the axis "
+                f"{', '.join(map(repr, names))}. Call it inside one that does."
+            ) from error
+        self.size = int(jax.lax.axis_size(names))
+
+    def is_shared(self, array: Array) -> bool:
+        # Where JAX does not track what varies, not even the rank is marked.
+        return not varying_axes(self._rank) <= varying_axes(array)
+
+    def sum(self, arrays: Arrays) -> Arrays:
+        return list(jax.lax.psum(arrays, self._names))
+
+    def concatenate(self, array: Array) -> Array:
+        stacked = jnp.zeros((self.size, *array.shape), array.dtype).at[self._rank].set(array)
+        return self.sum([stacked])[0].reshape(self.size * len(array), *array.shape[1:])
+
+    def broadcast(self, arrays: Arrays, root: int) -> Arrays:
+        # Adding -0.0 changes no number, where adding 0.0 would change -0.0.
+        own = [
+            jnp.where(self._rank == root, each, jnp.array(-0.0).astype(each.dtype))
+            for each in arrays
+        ]
+        return [total.astype(each.dtype) for total, each in zip(self.sum(own), arrays, strict=True)]

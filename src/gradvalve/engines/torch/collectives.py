@@ -1,0 +1,50 @@
+"""A `torch.distributed` group. Tensors travel from their own device, never through NumPy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from gradvalve.engines.collectives import Processes
+from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.engines.torch import ENGINE, traces
+from gradvalve.errors import TraceError
+from gradvalve.typing import Array
+
+
+class ProcessGroup(Processes):
+    """The collectives of one group."""
+
+    carrier = ENGINE
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
+
+    def carried(self, engine: Engine, array: Array) -> Array:
+        if engine is not ENGINE:
+            return super().carried(engine, array)
+        if traces.is_wrapped(array) or (traces.STATE.in_transform and array.grad_fn is not None):
+            raise TraceError("a tensor that is being differentiated or batched cannot be sent")
+        return array.detach()
+
+    def delivered(self, engine: Engine, array: Array, like: Array) -> Array:
+        return array.to(like.device) if engine is ENGINE else super().delivered(engine, array, like)
+
+    def joined(self, arrays: Arrays) -> Tensor:
+        needs_gpu = arrays[0].is_cpu and distributed.get_backend(self._group) == "nccl"
+        device = "cuda" if needs_gpu else arrays[0].device
+        return torch.cat([array.reshape(-1).to(device) for array in arrays])
+
+    def exchange(self, text: str) -> list[str]:
+        texts = [""] * self.size
+        distributed.all_gather_object(texts, text, group=self._group)
+        return texts
+
+    def sum(self, vector: Tensor) -> None:
+        distributed.all_reduce(vector, group=self._group)
+
+    def broadcast(self, vector: Tensor, root: int) -> None:
+        # As bytes, since the backends know only some of the dtypes.
+        source = distributed.get_global_rank(self._group, root)
+        distributed.broadcast(vector.view(torch.uint8), source, group=self._group)
