@@ -155,6 +155,31 @@ def test_holds_one_micro_batch_in_memory():
     assert peak(gv.accumulate(loss, 128)) < peak(gv.value_and_grad(loss)) / 16
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, gv.jit], ids=["eager", "compiled"])
+def test_a_module_gives_what_backward_gives_and_keeps_its_grad(wrap, monkeypatch):
+    import torch
+
+    monkeypatch.setenv("GRADVALVE_TORCH_BACKEND", "aot_eager")
+    torch.manual_seed(0)
+    model = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(3)).double()
+    model[1].weight = model[0].weight
+    outside = torch.ones((), dtype=torch.float64, requires_grad=True)
+    x = torch.randn(5, 2, dtype=torch.float64)
+
+    def loss(model, x):
+        return outside * model[1](model[0](x).tanh()).square().mean()
+
+    with torch.no_grad():
+        value, grads = gv.accumulate(wrap(loss), 3)(model, x)
+    assert all(tensor.grad is None for tensor in (outside, *model.parameters()))
+    loss(model, x).backward()
+    assert_close(value, loss(model, x))
+    for parameter in (model[1].weight, model[1].bias, model[0].bias):
+        assert_close(grads[parameter], parameter.grad)
+    grads.assign_to(model)
+    assert model[2].weight.grad is None
+
+
 def test_batch_norm_in_training_mode_gets_a_warning():
     import torch
 

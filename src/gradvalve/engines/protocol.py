@@ -59,6 +59,21 @@ class Recording:
         """Stop recording. Called once, on the thread that began it."""
 
 
+class Tally(ABC):
+    """Many sweeps at the same primals, whose gradients the engine sums by itself."""
+
+    inputs: Arrays
+    """What stands for the primals in every sweep, so that their tree is built only once."""
+
+    @abstractmethod
+    def vjp(self, function: FunctionWithAux) -> tuple[Arrays, Arrays, FlatFunction]:
+        """As `Engine.vjp(once=True, detach=True)`, but the pullback only adds to the sums."""
+
+    @abstractmethod
+    def sums(self) -> Arrays:
+        """Return the sum for each primal, `None` if no sweep reached it."""
+
+
 class Engine(ABC):
     """One way of differentiating arrays."""
 
@@ -260,6 +275,10 @@ class Engine(ABC):
 
         The result has `.compilations`, and may have `.describe(*args, **kwargs)`.
         """
+
+    def tally(self, primals: Arrays) -> Tally | None:
+        """Return a `Tally` if it beats `vjp` here, and sums in at least single precision."""
+        return None
 
     def record(self, parameters: Arrays) -> Recording:
         """Begin recording, on this thread, what is computed from these distinct floating leaves.

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, ParamSpec
 
-from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.engines.protocol import Arrays, Engine, Tally
 from gradvalve.errors import StructureError
 from gradvalve.gradients.batching import BatchedArguments
 from gradvalve.gradients.compiling import Compiled
@@ -28,6 +28,9 @@ from gradvalve.typing import Array, Tree
 
 Parameters = ParamSpec("Parameters")
 _CALLER = "accumulate"
+
+# A micro-batch's loss, that loss times its share, its aux, and its gradients times its share.
+_Outcome = tuple[Array, Array, Tree, Arrays]
 
 
 def accumulate(
@@ -68,20 +71,23 @@ def accumulate(
         if len(batch.spans) > 1:
             _warn_of_coupled_rows(engine, args[0])
         shares = [1.0] * len(batch.spans) if reduction == "sum" else batch.shares(engine, weight)
-        step = _step(f, args[0], primals, has_aux)
+        tally = None if isinstance(f, Compiled) else engine.tally(primals.values)
+        step = _step(f, args[0], primals, has_aux, tally)
         sums: Arrays = [None] * len(primals.values)
-        total, dtype, auxes = 0.0, None, []
+        total, auxes = None, []
         for span, share in zip(batch.spans, shares, strict=True):
             if is_known_zero(engine, share):
                 if has_aux:
-                    auxes.append(step(None, *batch.select(span))[1])
+                    auxes.append(step(None, *batch.select(span))[2])
                 continue
-            value, aux, gradients = step(share, *batch.select(span))
+            value, term, aux, gradients = step(share, *batch.select(span))
             add_gradients(engine, sums, gradients, share, is_applied=True)
-            term = unless_weightless(engine, at_least_single(engine, value), share)
-            total, dtype = total + term * scalar_for(engine, share, term), value.dtype
+            term = unless_weightless(engine, term, share)
+            total = term if total is None else total + term
             auxes.append(aux)
-        value = cast(engine, total, dtype)
+        value = cast(engine, total, value.dtype)
+        if tally is not None:
+            sums = tally.sums()
         gradient = primals.arguments[0].gradient(sums, widen=True)
         return ((value, auxes) if has_aux else value), gradient
 
@@ -135,24 +141,22 @@ class _MicroBatches(BatchedArguments):
 
 
 def _step(
-    f: Callable[..., Any], params: Tree, primals: Primals, has_aux: bool
-) -> Callable[[Any, list[Tree], dict[str, Any]], tuple[Array, Tree, Arrays]]:
-    """Return the function from a head and a micro-batch to its value, aux and gradients."""
-
-    def eager(head: Any, args: list[Tree], kwargs: dict[str, Any]) -> tuple[Array, Tree, Arrays]:
-        return _sweep(f, primals, has_aux, head, args, kwargs)
-
-    if not isinstance(f, Compiled):
-        return eager
-    compiled = f._derive((_CALLER, has_aux), functools.partial(_whole_step, has_aux=has_aux))
-    return functools.partial(compiled, params)
+    f: Callable[..., Any], params: Tree, primals: Primals, has_aux: bool, tally: Tally | None
+) -> Callable[[Any, list[Tree], dict[str, Any]], _Outcome]:
+    """Return the function from a share and a micro-batch's arguments to its outcome."""
+    if isinstance(f, Compiled):
+        compiled = f._derive((_CALLER, has_aux), functools.partial(_whole_step, has_aux=has_aux))
+        return functools.partial(compiled, params)
+    if tally is not None:
+        primals.pin(tally.inputs)
+    return functools.partial(_sweep, f, primals, has_aux, tally)
 
 
-def _whole_step(f: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[Array, Tree, Arrays]]:
+def _whole_step(f: Callable[..., Any], has_aux: bool) -> Callable[..., _Outcome]:
     def micro_batch_step(
-        params: Tree, head: Any, args: list[Tree], kwargs: dict[str, Any]
-    ) -> tuple[Array, Tree, Arrays]:
-        return _sweep(f, Primals([params], args, _CALLER), has_aux, head, args, kwargs)
+        params: Tree, share: Any, args: list[Tree], kwargs: dict[str, Any]
+    ) -> _Outcome:
+        return _sweep(f, Primals([params], args, _CALLER), has_aux, None, share, args, kwargs)
 
     return micro_batch_step
 
@@ -161,18 +165,25 @@ def _sweep(
     f: Callable[..., Any],
     primals: Primals,
     has_aux: bool,
-    head: Any,
+    tally: Tally | None,
+    share: Any,
     args: list[Tree],
     kwargs: dict[str, Any],
-) -> tuple[Array, Tree, Arrays]:
-    return sweep(
+) -> _Outcome:
+    """Without a `share`, only the forward pass runs."""
+    value, aux, gradients = sweep(
         primals,
         lambda trees: f(trees[0], *args, **kwargs),
         _CALLER,
         has_aux=has_aux,
-        head=head,
+        head=share,
         detach=True,
+        tally=tally,
     )
+    if share is None:
+        return value, None, aux, gradients
+    wide = at_least_single(primals.engine, value)
+    return value, wide * scalar_for(primals.engine, share, wide), aux, gradients
 
 
 def _check_settings(size: Any, weight: Any, reduction: Any) -> None:

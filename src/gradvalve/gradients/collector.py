@@ -40,6 +40,11 @@ class GradientCollector:
     array([ 0.,  4.,  8., 12.])
     """
 
+    _sums: Arrays
+    """The sum, with `None` for zero. It moves into `_handed_out` when a user asks for it."""
+    _handed_out: Grads | None
+    _weight: Any
+
     def __init__(self, params: Tree, *, accumulate: bool = False) -> None:
         self._params = params
         self._accumulate = accumulate
@@ -47,6 +52,7 @@ class GradientCollector:
         self._home = self._primals.engine.compilation()
         self._recording: Recording | None = None
         self._is_closed = False
+        # Plain arrays are never updated in place, so a second sum at the same ones is a mistake.
         self._has_used_values = False
         self._is_stale = False
         self._reset()
@@ -203,9 +209,9 @@ class GradientCollector:
             ]
 
     def _reset(self) -> None:
-        self._sums: Arrays = [None] * len(self._primals.values)
-        self._handed_out: Grads | None = None
-        self._weight: Any = 0.0
+        self._sums = [None] * len(self._primals.values)
+        self._handed_out = None
+        self._weight = 0.0
         self._is_empty = True
         self._is_stale = self._has_used_values
 

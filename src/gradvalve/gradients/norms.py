@@ -107,7 +107,7 @@ def _norm_parts(engine: Engine, gradients: Arrays) -> tuple[Array, Array | None]
     arrays = [values_of(engine, gradient) for gradient in gradients]
     scale = None
     if _has_room(engine, gradients):
-        total = _total([xp.sum(xp.square(cast(engine, array, wide))) for array in arrays])
+        total = _total([_sum_of_squares(engine, cast(engine, array, wide)) for array in arrays])
     else:
         # Both the scale and its reciprocal stay normal numbers: XLA flushes any others to zero.
         smallest = 2.0**-1020 if wide == xp.float64 else 2.0**-124
@@ -119,6 +119,14 @@ def _norm_parts(engine: Engine, gradients: Arrays) -> tuple[Array, Array | None]
     is_zero = total == 0
     root = xp.sqrt(xp.where(is_zero, engine.scalar(1.0, total), total))
     return xp.where(is_zero, engine.scalar(0.0, total), root), scale
+
+
+def _sum_of_squares(engine: Engine, array: Array) -> Array:
+    # A compiler fuses the square into the sum. Without one, a product spares the temporary.
+    if engine.is_concrete(array):
+        flat = array.reshape((-1,))
+        return flat @ flat
+    return engine.namespace.sum(engine.namespace.square(array))
 
 
 def _peak(engine: Engine, sizes: Arrays) -> Array:

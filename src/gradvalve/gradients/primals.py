@@ -159,6 +159,7 @@ class Primals:
             for leaves, structure in flattened
         ]
         self.values = [value for argument in self.arguments for value in argument.values()]
+        self._pinned: tuple[Arrays, list[Tree]] | None = None
         if not self.values:
             raise NotDifferentiableError(
                 f"{caller}: there is nothing to differentiate, as no leaf is floating point and "
@@ -184,7 +185,13 @@ class Primals:
 
     def substitute(self, values: Arrays) -> list[Tree]:
         """Return the trees with `values` in place of the leaves to differentiate."""
+        if self._pinned is not None and values is self._pinned[0]:
+            return self._pinned[1]
         return [argument.substitute(share) for argument, share in self.split(values)]
+
+    def pin(self, values: Arrays) -> None:
+        """Build the trees for this very list once, however often it is substituted."""
+        self._pinned = values, self.substitute(values)
 
     def gradients(self, gradients: Arrays) -> tuple[Any, ...]:
         """Return the gradient of each tree."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from gradvalve.engines import engine_of_leaf
-from gradvalve.engines.protocol import Arrays, Engine
+from gradvalve.engines.protocol import Arrays, Engine, Tally
 from gradvalve.errors import NotDifferentiableError, StructureError
 from gradvalve.gradients.operands import Place, conform, describe, shape_of
 from gradvalve.gradients.packing import Frame, foreign_result_error, take_arrays, take_results
@@ -172,6 +172,7 @@ def sweep(
     has_aux: bool = False,
     head: Any = 1.0,
     detach: bool = False,
+    tally: Tally | None = None,
 ) -> tuple[Array, Tree, Arrays]:
     """Return the value and aux of a scalar `f`, and the engine's gradients: none if no `head`."""
     engine = primals.engine
@@ -193,7 +194,10 @@ def sweep(
             loss = engine.scalar(float(loss), primals.like())
         return [scalar_loss(engine, loss, caller)], carried
 
-    (value,), carried, pullback = engine.vjp(flat, primals.values, once=True, detach=detach)
+    if tally is None:
+        (value,), carried, pullback = engine.vjp(flat, primals.values, once=True, detach=detach)
+    else:
+        (value,), carried, pullback = tally.vjp(flat)
     aux = frames[0].fill(carried) if has_aux else None
     if head is None:
         return value, aux, []
