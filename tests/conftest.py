@@ -11,17 +11,16 @@ from support.engines import ENGINE_NAMES, JAX_CPU_DEVICES, Engine
 os.environ["JAX_ENABLE_X64"] = "1"
 os.environ["JAX_NUM_CPU_DEVICES"] = str(JAX_CPU_DEVICES)
 
+# This backend traces and differentiates as the default one does, but builds no C++, which takes
+# seconds for each graph. Set the variable to "inductor" to test that too.
+os.environ.setdefault("GRADVALVE_TORCH_BACKEND", "aot_eager")
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
         default="cpu",
         help="where PyTorch and JAX arrays are put, such as cpu, cuda or cuda:1",
-    )
-    parser.addoption(
-        "--torch-backend",
-        default="aot_eager",
-        help="the backend of torch.compile in the conformance suite; inductor takes minutes",
     )
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import Mesh, PartitionSpec
 
 import gradvalve as gv
 from gradvalve.engines.jax.version import require_supported_jax
@@ -143,8 +144,34 @@ def test_results_stay_on_the_device_of_their_arguments():
         collector.collect(lambda p: p["w"] @ gv.reverse_gradient(p["w"], 0.5))
     stepped = gv.optim.Adam(params).step(collector.grads)
     by_grad = gv.grad(lambda p: p["w"][0])(params)
-    for leaf in jax.tree.leaves([before, collector.grads, by_grad, stepped]):
-        assert leaf.devices() == {device}
+    for path, leaf in jax.tree.leaves_with_path([before, collector.grads, by_grad, stepped]):
+        assert leaf.devices() == {device}, path
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_in_a_shard_map_each_device_gets_the_gradient_of_its_own_loss(check_vma):
+    def shard(w, c):
+        return gv.grad(lambda w: jnp.mean(w * c))(w)[None]
+
+    assert_close(_on_two_devices(shard, PartitionSpec("data"), check_vma), [1.5, 6.5])
+
+
+def test_in_a_shard_map_a_loss_over_all_devices_gets_its_whole_gradient():
+    def shard(w, c):
+        return gv.grad(lambda w: jax.lax.pmean(jnp.mean(w * c), "data"))(w)
+
+    assert_close(_on_two_devices(shard, PartitionSpec(), check_vma=True), 4)
+
+
+def _on_two_devices(shard, out_specs, check_vma):
+    mapped = jax.shard_map(
+        shard,
+        mesh=Mesh(jax.devices("cpu")[:2], "data"),
+        in_specs=(PartitionSpec(), PartitionSpec("data")),
+        out_specs=out_specs,
+        check_vma=check_vma,
+    )
+    return jax.jit(mapped)(jnp.array(1.0), jnp.array([1.0, 2.0, 3.0, 10.0]))
 
 
 def test_convert_copies():
@@ -173,7 +200,7 @@ def test_a_stateful_step_under_a_trace_points_to_update(transform):
 def test_a_collector_from_outside_is_refused_under_jit():
     with gv.GradientCollector({"w": jnp.array(1.0)}) as collector:
         collector.collect(lambda p: 2 * p["w"])
-        with pytest.raises(gv.TraceError, match="outside"):
+        with pytest.raises(gv.TraceError, match="inside the function"):
             jax.jit(lambda x: collector.collect(lambda p: x * p["w"]))(3.0)
     assert_close(collector.grads["w"], 2)
 

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import gradvalve as gv
 from support.engines import JAX_CPU_DEVICES, assert_close, assert_same_bits
+from support.modes import differentiate
 
 WRAPPERS = {
     "bare": lambda f: f,
@@ -51,19 +52,15 @@ LINEAR_VALVES = [
 @wrappers
 @pytest.mark.parametrize("order", [2, 3])
 def test_linear_valves_apply_at_every_order_in_every_mix(wrap, order):
-    def every_result(x):
-        results = []
-        mixes = itertools.product([jax.grad, forward], repeat=order)
-        for modes, valve in itertools.product(mixes, LINEAR_VALVES):
-            f = wrap(lambda x, valve=valve: valve(x) ** 4)
-            for mode in modes:
-                f = mode(f)
-            results.append(f(x))
-        return jnp.stack(results)
+    def f(x):
+        # With these weights, no two faults of a factor can cancel.
+        return sum(10**place * valve(x) ** 4 for place, valve in enumerate(LINEAR_VALVES))
 
+    mixes = list(itertools.product([jax.grad, forward], repeat=order))
     # One program compiles much faster than each of its parts would.
-    expected = {2: 12 * 9, 3: 24 * 3}[order] * (-0.5) ** order
-    assert_close(jax.jit(every_result)(3.0), [expected] * 2**order * len(LINEAR_VALVES))
+    results = jax.jit(lambda x: jnp.stack([differentiate(wrap(f), mix)(x) for mix in mixes]))(3.0)
+    expected = 11111 * {2: 12 * 9, 3: 24 * 3}[order] * (-0.5) ** order
+    assert_close(results, [expected] * len(mixes))
 
 
 @wrappers
@@ -88,10 +85,11 @@ def test_a_clip_refuses_forward_mode(wrap):
 
 @wrappers
 def test_a_tangent_that_is_plain_zeros_is_not_taken_for_forward_mode(wrap):
-    rounded = jax.custom_jvp(jnp.round)
+    rounded = jax.custom_jvp(lambda x: jnp.round(x))
     rounded.defjvp(lambda primals, _: (jnp.round(*primals), jnp.zeros_like(*primals)))
     f = wrap(lambda x: x * gv.clip_gradient(rounded(x), max_value=1.0))
     assert_close(jax.grad(f)(3.25), 3)
+    assert_close(jax.jit(jax.grad(f))(3.25), 3)
 
 
 def test_a_scale_may_change_from_step_to_step_of_a_scan():

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradvalve.containers import Container
 from gradvalve.engines import engine_of_type
-from gradvalve.engines.jax import custom, valves
+from gradvalve.engines.jax import custom, mesh, valves
 from gradvalve.engines.jax.compiled import Compiled
 from gradvalve.engines.jax.namespace import NAMESPACE
 from gradvalve.engines.jax.pytrees import Pytree, is_registered
@@ -40,6 +40,22 @@ with jax.core.eval_context():
 class _ArrayCell(Cell):
     def write_rows(self, indices: Array, values: Array) -> None:
         self.value = self.value.at[indices].set(values)
+
+
+class _Setting(Cell):
+    """A float that a trace freezes. JAX cannot drop only the programs that read it, so all go."""
+
+    is_frozen = False
+
+    def read(self) -> Array:
+        self.is_frozen = self.is_frozen or _current_trace() != _NO_TRACE
+        return self.value
+
+    def write(self, value: Array) -> None:
+        if self.is_frozen and value != self.value:
+            jax.clear_caches()
+            self.is_frozen = False
+        self.value = value
 
 
 class JaxEngine(Engine):
@@ -84,6 +100,9 @@ class JaxEngine(Engine):
     def cell(self, value: Array) -> Cell:
         return _ArrayCell(value)
 
+    def setting(self, value: float) -> Cell:
+        return _Setting(value)
+
     def stop_gradient(self, x: Array) -> Array:
         return valves.stop_gradient(x)
 
@@ -109,12 +128,26 @@ class JaxEngine(Engine):
     def vjp(
         self, function: FunctionWithAux, primals: Arrays, *, once: bool, detach: bool = False
     ) -> tuple[Arrays, Arrays, FlatFunction]:
-        outputs, transposed, aux = jax.vjp(_on_lists(function), list(primals), has_aux=True)
+        # In a `shard_map`, each device gets the gradient of its own output, as a rank of any other
+        # engine does. Left to itself, JAX would sum that of a shared primal over the devices.
+        tracked = mesh.tracked_axes()
+        marked = [mesh.vary(primal, tracked) for primal in primals]
+        outputs, transposed, aux = jax.vjp(_on_lists(function), marked, has_aux=True)
 
         def pullback(heads: Arrays) -> Arrays:
             pairs = zip(heads, outputs, strict=True)
             dense = [jnp.zeros_like(out) if head is None else head for head, out in pairs]
-            return list(transposed(dense)[0])
+            if not tracked:
+                # JAX leaves the zeros of an unused primal on its default device.
+                return list(map(_beside, transposed(dense)[0], primals))
+            pairs = zip(dense, outputs, strict=True)
+            (gradients,) = transposed([mesh.vary(h, mesh.varying_axes(out)) for h, out in pairs])
+            # Along these axes the function has made one output of all the devices' work.
+            joined = tracked - mesh.varying_axes(*outputs)
+            return [
+                jax.lax.psum(gradient, mesh.in_order(joined - mesh.varying_axes(primal)))
+                for gradient, primal in zip(gradients, primals, strict=True)
+            ]
 
         return outputs, aux, pullback
 
@@ -139,6 +172,9 @@ class JaxEngine(Engine):
         trace = _current_trace()
         return None if trace == _NO_TRACE else trace
 
+    def forget_compiled(self) -> None:
+        jax.clear_caches()
+
     def is_concrete(self, array: Array) -> bool:
         return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None
 
@@ -154,10 +190,14 @@ def _on_lists(function: FunctionWithAux) -> FunctionWithAux:
     return listed
 
 
-def _beside(array: Array, like: Array | None) -> Array:
-    """`array` on the devices of `like`, if that was put on any. Otherwise JAX moves it on use."""
-    if not isinstance(like, jax.Array) or isinstance(like, jax.core.Tracer) or not like.committed:
+def _beside(array: Array, like: Array) -> Array:
+    """`array` on the devices of `like`, if only that was put on any. JAX moves the rest on use."""
+    if not _is_placed(like) or isinstance(array, jax.core.Tracer) or _is_placed(array):
         return array
     if array.shape == like.shape or len(like.devices()) == 1:
         return jax.device_put(array, like.sharding)
     return array
+
+
+def _is_placed(array: Array) -> bool:
+    return not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False)

@@ -33,6 +33,7 @@ def call_opaque(fn: Callable[[Sequence[Array]], Sequence[Array]], arrays: Sequen
     kinds = _result_kinds(fn, stopped)
 
     def on_host(*values: Array) -> list[Array]:
+        # With JAX arrays, the function's arithmetic could wait on the very program that called it.
         results = fn([np.asarray(value) for value in values])
         return [np.asarray(result, kind.dtype) for result, kind in zip(results, kinds, strict=True)]
 
@@ -63,8 +64,8 @@ def _result_kinds(
 def _stand_in(array: Array) -> Array:
     """Values inside most domains: positive, below 1 and, as a square matrix, positive definite."""
     if not isinstance(array, jax.core.Tracer):
-        return np.asarray(array)
+        return array
     values = np.full(array.shape, 0.5)
     if array.ndim >= 2:
         values += np.eye(*array.shape[-2:]) / 4
-    return values.astype(array.dtype)
+    return jnp.asarray(values.astype(array.dtype))

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradvalve.engines.jax.identities import batch_first, vary_together
+from gradvalve.engines.jax.identities import batch_first
+from gradvalve.engines.jax.mesh import vary, vary_together, varying_axes
 from gradvalve.engines.jax.valves import zero_tangent
 from gradvalve.errors import NotDifferentiableError
 from gradvalve.typing import Array
@@ -76,13 +77,16 @@ def _attach_tangent(
 
 
 def _push_forward(*operands: Array, rule: Rule) -> list[Array]:
-    if rule.jvp is None:
-        raise NotDifferentiableError(
-            f"{rule.name} has no forward-mode rule. Use reverse mode (gv.grad, gv.vjp), or write "
-            "the valve with gv.custom_gradient and give it a `jvp`."
-        )
     values, tangents = operands[: -rule.inputs], operands[-rule.inputs :]
-    return _like(rule.jvp(values, tangents), values[: rule.outputs])
+    if rule.jvp is not None:
+        return _like(rule.jvp(values, tangents), values[: rule.outputs])
+    # Even in reverse mode, `jax.checkpoint` evaluates a tangent that some other rule gave as zeros.
+    if not any(isinstance(tangent, jax.core.Tracer) or jnp.any(tangent) for tangent in tangents):
+        return [jnp.zeros_like(output) for output in values[: rule.outputs]]
+    raise NotDifferentiableError(
+        f"{rule.name} has no forward-mode rule. Use reverse mode (gv.grad, gv.vjp), or write the "
+        "valve with gv.custom_gradient and give it a `jvp`."
+    )
 
 
 def _pull_back(heads: Sequence[Array], *operands: Array, rule: Rule) -> list[Array | None]:
@@ -101,7 +105,7 @@ def _pull_back(heads: Sequence[Array], *operands: Array, rule: Rule) -> list[Arr
 def _like(results: Sequence[Array], models: Sequence[Array]) -> list[Array]:
     """What a rule returned, perhaps as NumPy arrays, in the types that JAX expects."""
     return [
-        vary_together(jnp.asarray(result, jax.typeof(model).dtype), model)[0]
+        vary(jnp.asarray(result, jax.typeof(model).dtype), varying_axes(model))
         for result, model in zip(results, models, strict=True)
     ]
 

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from gradvalve.engines.jax.identities import batch_first, identity_primitive, vary_together
+from gradvalve.engines.jax.identities import batch_first, identity_primitive
+from gradvalve.engines.jax.mesh import vary_together
 from gradvalve.typing import Array
 
 _stop = identity_primitive("stop_gradient")
