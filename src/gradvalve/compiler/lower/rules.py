@@ -14,6 +14,7 @@ from gradvalve.compiler.kernels.indexing import FirstOccurrence, Gather, Scatter
 from gradvalve.compiler.kernels.kernel import Kernel, Mode
 from gradvalve.compiler.kernels.product import LARGEST_TILED_MATRIX_BYTES, plain_product
 from gradvalve.compiler.kernels.scan import PlaceOfExtreme, RunningSum
+from gradvalve.compiler.lower import convolution
 from gradvalve.compiler.lower.context import Lowering
 from gradvalve.compiler.simplify.terms import Term
 from gradvalve.compiler.views import View, memory_order
@@ -118,6 +119,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["cumsum", "argmax", "argmin"], _scan),
     **dict.fromkeys(["set_slice", "add_slice"], _change_slice),
     **dict.fromkeys(["set_rows", "add_rows"], _change_rows),
+    **convolution.RULES,
     "reshape": lambda lowering, term, x: lowering.reshaped(x, term.shape),
     "transpose": lambda lowering, term, x: x.transposed(term.params["axes"]),
     "broadcast_to": lambda lowering, term, x: x.broadcast(term.shape),

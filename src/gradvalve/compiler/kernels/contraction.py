@@ -1,0 +1,139 @@
+"""A sum of products over several axes, which is what each of the ops of convolution is.
+
+It differs from a matrix product in that the sum may run over axes that no single stride describes,
+so an image's windows are read where they lie and never copied. As there, a tile of the result is
+summed in registers.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from gradvalve.compiler.codegen.pointers import Operand, offset_by
+from gradvalve.compiler.codegen.values import Index, Value, type_of
+from gradvalve.compiler.kernels.kernel import Frame, Mode, Routine
+from gradvalve.compiler.views import View, merge_axes
+
+_TALLEST_TILE = 12
+_WIDEST_TILE = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Contraction(Routine):
+    """Views: two factors and the result, all of one shape, with stride 0 on the axes they lack.
+
+    The axes are some outer ones, the rows of a tile, `depth` axes to sum over, and the columns.
+    The second factor has no rows. Outer axes may come back to an element of the result, which
+    must then have `Mode.ADD`, but never along `split_axis`, which threads divide among them.
+    """
+
+    depth: int
+    example_axis: int
+    split_axis: int
+
+    def emit(self, frame: Frame) -> None:
+        _Generator(self, frame).emit()
+
+    def label(self) -> str:
+        return "convolution"
+
+    def cycles(self, views: Sequence[View]) -> float:
+        *others, columns = views[0].shape
+        return math.prod(others) * max(8, columns) * views[0].dtype.itemsize / 56
+
+    def batch_axes(self, views: Sequence[View]) -> Sequence[int | None] | None:
+        return [self.example_axis] * len(views)
+
+    def most_shares(self, views: Sequence[View]) -> int:
+        return views[0].shape[self.split_axis]
+
+
+class _Generator:
+    """Emits one contraction, from the outermost loop to the innermost."""
+
+    def __init__(self, routine: Contraction, frame: Frame) -> None:
+        self.routine, self.frame, self.builder = routine, frame, frame.builder
+        self.shape = frame.operands[0].shape
+        self.row_axis = len(self.shape) - routine.depth - 2
+        summed = slice(self.row_axis + 1, -1)
+        self.depths, self.depth_strides = merge_axes(
+            self.shape[summed], [factor.strides[summed] for factor in frame.operands[:2]]
+        )
+        self.dtype = frame.operands[0].pointer.dtype
+        columns = self.shape[-1]
+        widest = self.builder.target.lanes(self.dtype.itemsize)
+        self.lanes = min(widest, 1 << (columns - 1).bit_length())
+        vectors = math.ceil(columns / self.lanes)
+        most = _WIDEST_TILE if self.builder.target.registers > 16 else _WIDEST_TILE // 2
+        self.width = math.ceil(vectors / math.ceil(vectors / most))
+
+    def emit(self) -> None:
+        for outer in self._outer(()):
+            for column, count in self.builder.vectors(self.shape[-1], self.width * self.lanes):
+                counts = [min(self.lanes, count - start) for start in range(0, count, self.lanes)]
+                for row, height in self._tiles():
+                    corners = [
+                        self._corner(each, outer, row, column) for each in self.frame.operands
+                    ]
+                    self._store(corners[2], self._sums(*corners[:2], height, counts), counts)
+
+    def _outer(self, indices: tuple[Index, ...]) -> Iterator[tuple[Index, ...]]:
+        axis = len(indices)
+        if axis == self.row_axis:
+            yield indices
+            return
+        is_split = axis == self.routine.split_axis and self.frame.shares > 1
+        bounds = self.frame.part_of(self.shape[axis]) if is_split else (0, self.shape[axis])
+        for index in self.builder.range(*bounds):
+            yield from self._outer((*indices, index))
+
+    def _tiles(self) -> Iterator[tuple[Index, int]]:
+        """The first row and the height of each tile. Heights differ by at most one."""
+        rows, target = self.shape[self.row_axis], self.builder.target
+        spare = self.width + (1 if target.has_fused_multiply_add else 2)
+        count = math.ceil(rows / min(_TALLEST_TILE, (target.registers - spare) // self.width))
+        height, taller = divmod(rows, count)
+        for row in self.builder.range(0, taller * (height + 1), height + 1):
+            yield row, height + 1
+        for row in self.builder.range(taller * (height + 1), rows, height):
+            yield row, height
+
+    def _corner(self, whole: Operand, outer: Sequence[Index], row: Index, column: Index) -> Operand:
+        """The matrix of rows and columns that starts at a tile."""
+        strides = whole.strides[self.row_axis], whole.strides[-1]
+        return Operand(offset_by(whole.at(*outer), (row, column), strides), (), strides)
+
+    def _vectors(self, matrix: Operand, row: int, counts: list[int]) -> list[Value]:
+        stride = matrix.strides[1]
+        if stride == 0:
+            return [matrix.at(row).load(self.lanes, stride=0)] * len(counts)
+        return [
+            matrix.at(row, position * self.lanes).load(self.lanes, count, stride)
+            for position, count in enumerate(counts)
+        ]
+
+    def _sums(
+        self, left: Operand, right: Operand, height: int, counts: list[int]
+    ) -> list[list[Value]]:
+        zero = self.builder.constant(type_of(self.dtype, self.lanes), 0)
+        sums = [[self.builder.cell(zero) for _ in counts] for _ in range(height)]
+        for step in self.builder.grid(self.depths):
+            first, second = (
+                Operand(offset_by(factor.pointer, step, strides), (), factor.strides)
+                for factor, strides in zip((left, right), self.depth_strides, strict=True)
+            )
+            shared = self._vectors(second, 0, counts)
+            for row, cells in enumerate(sums):
+                own = self._vectors(first, row, counts)
+                for cell, x, y in zip(cells, own, shared, strict=True):
+                    cell.value = x.multiply_add(y, cell.value)
+        return [[cell.value for cell in cells] for cells in sums]
+
+    def _store(self, result: Operand, sums: list[list[Value]], counts: list[int]) -> None:
+        stride = result.strides[1]
+        for row, totals in enumerate(sums):
+            for position, (total, count) in enumerate(zip(totals, counts, strict=True)):
+                pointer = result.at(row, position * self.lanes)
+                if self.frame.modes[2] is Mode.ADD:
+                    total += pointer.load(self.lanes, count, stride)
+                pointer.store(total, count, stride)
