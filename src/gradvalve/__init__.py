@@ -10,6 +10,7 @@ array([-2., -4.])
 
 from gradvalve import distributed, nn, optim
 from gradvalve.autodiff import Tensor, Variable
+from gradvalve.diagnostics import detect_anomaly, explain, plot_flow
 from gradvalve.errors import (
     CheckpointError,
     EngineError,
@@ -63,7 +64,9 @@ __all__ = [
     "convert",
     "custom_gradient",
     "derivative",
+    "detect_anomaly",
     "distributed",
+    "explain",
     "grad",
     "hessian",
     "hvp",
@@ -75,6 +78,7 @@ __all__ = [
     "namespace",
     "nn",
     "optim",
+    "plot_flow",
     "reverse_gradient",
     "save",
     "scale_gradient",

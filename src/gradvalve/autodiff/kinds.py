@@ -52,7 +52,7 @@ def _needs_of(partial: Partial) -> list[int]:
 
 
 def _times(partial: Partial) -> Callable[[Array, Sequence[Array]], Array | None]:
-    """The rule that multiplies a head or tangent by `partial`, given the operands and the result."""
+    """The rule that multiplies a head or tangent by `partial`, given operands and result."""
     if partial is None:
         return lambda factor, values: None
     if not callable(partial):

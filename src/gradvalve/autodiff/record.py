@@ -8,6 +8,7 @@ import numpy as np
 
 from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.op import Params
+from gradvalve.locations import Location
 from gradvalve.typing import Array, Shape
 
 _ranks = itertools.count(0, -1)
@@ -21,7 +22,10 @@ class Record:
     comes first in a sweep.
     """
 
-    __slots__ = ("dtype", "kept", "op", "params", "parents", "rank", "shape")
+    __slots__ = ("dtype", "kept", "location", "op", "params", "parents", "rank", "shape")
+
+    location: Location | None
+    """Set only under `detect_anomaly`."""
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gradvalve.autodiff.anomaly import is_watching
 from gradvalve.autodiff.checkpoint import Deferred, Region
 from gradvalve.autodiff.custom import Arrays, Custom
 from gradvalve.autodiff.dtypes import BOOL, is_floating
@@ -13,6 +14,7 @@ from gradvalve.autodiff.op import Op, Params, Protect, protected
 from gradvalve.autodiff.record import Heads, Record, leaf
 from gradvalve.autodiff.tensor import Tensor, private, snapshot
 from gradvalve.autodiff.trace import Trace
+from gradvalve.locations import user_location
 from gradvalve.typing import Array
 
 _WORTH_SHARING_BYTES = 1 << 14
@@ -59,6 +61,7 @@ class ReverseTrace(Trace):
 
     def __init__(self) -> None:
         super().__init__()
+        self.notes_lines = is_watching()
         self.region: Region | None = None
         self._copies: dict[Hashable, weakref.ref[Any]] = {}
 
@@ -86,7 +89,7 @@ class ReverseTrace(Trace):
         if not op.differentiable or (dtype.kind != "f" and not is_floating(dtype)):
             return out
         record = Record(op, params, parents, None, shape, dtype)
-        if self.region is None:
+        if self.region is None and not self.notes_lines:
             record.kept = op.keep(values, out, parents, self._protected)
         else:
             self._keep(record, values, out)
@@ -110,6 +113,8 @@ class ReverseTrace(Trace):
 
     def _keep(self, record: Record, values: Arrays, out: Any) -> None:
         assert record.parents is not None
+        if self.notes_lines:
+            record.location = user_location()
         if self.region is None or any(map(_is_recorded, values)):
             record.kept = record.op.keep(values, out, record.parents, self._protected)
         else:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gradvalve.autodiff.anomaly import is_watching, require_finite
 from gradvalve.autodiff.checkpoint import Deferred
 from gradvalve.autodiff.kinds import Linear
 from gradvalve.autodiff.ops import valves
@@ -120,6 +121,16 @@ class _Sweep:
                 self.add(parent, gradient)
 
 
+class _WatchedSweep(_Sweep):
+    """Checks each total as soon as something has been added to it."""
+
+    def step(self, record: Record) -> None:
+        super().step(record)
+        for parent in record.parents or ():
+            if parent is not None:
+                require_finite(self.totals.get(parent), record)
+
+
 def _through_valve(record: Record, rows: Rows, kept: Any) -> Rows | None:
     """A sparse gradient after a cast or a uniform scale. Any other op needs it dense."""
     if record.op is astype:
@@ -134,11 +145,14 @@ def sweep(seeds: Iterable[tuple[Record, Array]], *, free: bool) -> dict[Record, 
 
     With `free`, each record lets go of its values and parents as soon as it has been passed.
     """
-    state = _Sweep()
+    watching = is_watching()
+    state = _WatchedSweep() if watching else _Sweep()
     # Rules meet 0 * inf on purpose, at kinks and in branches that were not taken.
     with np.errstate(all="ignore"):
         for record, head in seeds:
             state.add(record, head)
+            if watching:
+                require_finite(head, None)
         while state.waiting:
             _, record = heapq.heappop(state.waiting)
             if record.op is None:

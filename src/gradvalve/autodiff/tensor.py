@@ -45,8 +45,11 @@ class Tensor(ArrayMethods):
 
     def _untraced(self) -> Array | None:
         value = unwrap_finished(self)
-        if isinstance(value, Tensor):
-            return None
+        while isinstance(value, Tensor):
+            if value.owner.follows(value):
+                return None
+            value.owner.note_use(value, "conversion")
+            value = unwrap_finished(value.value)
         if self._weak:
             return float(value)
         if isinstance(value, np.ndarray):
@@ -160,6 +163,7 @@ def contents(x: Array, use: str) -> Array:
     while isinstance(x, Tensor):
         if not x.owner.holds_values:
             raise x.owner.escaped() if x.owner.finished else x.owner.has_no_value(use)
+        x.owner.note_use(x, use)
         x = x.value
     return x
 
@@ -167,7 +171,7 @@ def contents(x: Array, use: str) -> Array:
 def is_differentiated(x: Array) -> bool:
     """Whether an open trace still wants a derivative of `x`."""
     while isinstance(x, Tensor):
-        if x.owner.holds_values and not x.owner.finished:
+        if x.owner.holds_values and x.owner.follows(x):
             return True
         x = x.value
     return False

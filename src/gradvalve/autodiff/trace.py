@@ -19,6 +19,7 @@ from gradvalve.typing import Array
 if TYPE_CHECKING:
     from gradvalve.autodiff.custom import Custom
     from gradvalve.autodiff.op import Op
+    from gradvalve.autodiff.tensor import Tensor
     from gradvalve.autodiff.variable import Variable
 
 _levels = itertools.count()
@@ -47,6 +48,8 @@ class Trace:
     def __init__(self) -> None:
         self.level = next(_levels)
         self.finished = False
+        self.notes_lines = False
+        """Whether to remember the user's line for each op, for `detect_anomaly`."""
 
     def __enter__(self) -> Self:
         self._stack = open_traces()
@@ -80,6 +83,13 @@ class Trace:
                 values.append(arg)
                 tags.append(None)
         return values, tags
+
+    def follows(self, tensor: Tensor) -> bool:
+        """Whether something would be lost if `tensor`, one of this trace's, became its value."""
+        return not self.finished
+
+    def note_use(self, tensor: Tensor, use: str) -> None:
+        """Hear that the contents of `tensor` were taken out for `use`."""
 
     def read(self, variable: Variable, value: Array) -> Array:
         """What reading `variable` gives inside this trace, if it gives `value` outside."""

@@ -56,6 +56,11 @@ def engine_of(leaves: Iterable[Any], caller: str, structure: Structure | None = 
     return engine_named("numpy") if engine is None else engine
 
 
+def engines_in_use() -> list[Engine]:
+    """Return the built-in engine, and that of each framework that the program has imported."""
+    return [engine_named(name) for name in ("numpy", "torch", "jax") if _is_imported(name)]
+
+
 @constant_when_compiled
 def share_containers() -> None:
     """If JAX is in use, load its engine, which registers gradvalve's containers as pytrees."""

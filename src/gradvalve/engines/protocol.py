@@ -8,6 +8,7 @@ a sparse one, or `None` for zero. "Traced" means seen through a transform or a c
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from gradvalve.containers import Container
@@ -310,6 +311,11 @@ class Engine(ABC):
         if not condition:
             raise error(text)
         return value
+
+    @abstractmethod
+    def watch_gradients(self) -> AbstractContextManager[Any]:
+        """Return a context in which a backward pass raises `locations.anomaly` at its first NaN or
+        infinity, and functions from `jit` run uncompiled."""
 
     def couples_rows(self, tree: Any) -> str | None:
         """Name a layer in `tree` that mixes the rows of a batch, such as training batch norm."""

@@ -24,6 +24,7 @@ from gradvalve.gradients.operands import (
     scalar_operand,
     shape_of,
 )
+from gradvalve.gradients.summary import Summary, summarize
 from gradvalve.typing import Array, Tree
 
 _CALLERS = {
@@ -207,6 +208,23 @@ class Grads(GradientTree):
         caller, engine = "Grads.assign_to", self._engine()
         for slot, parameter in self._partners(module, caller).items():
             engine.set_grad(parameter, None if self._is_unreached(slot) else self._store[slot])
+
+    def summary(self) -> Summary:
+        """Return a table of each gradient's path, shape, norm, and shares of special values.
+
+        >>> import numpy as np
+        >>> Grads({"w": np.array([[3.0, 0.0, 0.0, 4.0]]), "b": np.array([np.nan])}).summary()
+        path   shape   norm  zeros  non-finite
+        ['b']  (1,)     nan   0.0%      100.0%
+        ['w']  (1, 4)     5  50.0%        0.0%
+        """
+        engine, structure = self._engine(), self._layout.structure
+        places: dict[int, tuple[str, Any]] = {}
+        for slot, *place in zip(
+            self._layout.slots, structure.paths(), structure.key_paths(), strict=True
+        ):
+            places.setdefault(slot, tuple(place))
+        return Summary([summarize(engine, self._store[s], *places[s]) for s in self._slots()])
 
     def _gradients_or_zero(self) -> Arrays:
         return self._gradients() or [self._engine().namespace.zeros(())]

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from gradvalve.engines import engine_of_type
+from gradvalve.engines.jax.anomaly import IS_WATCHING
 from gradvalve.errors import StructureError
 from gradvalve.tree import Structure, flatten_arrays
 from gradvalve.typing import Array, Tree
@@ -32,6 +33,7 @@ class _Result:
 class Compiled:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.compilations = 0
+        self._function = function
 
         def traced(
             skeletons: Sequence[_Skeleton], names: Sequence[str], *inputs: Array
@@ -49,6 +51,8 @@ class Compiled:
         self._jitted = jax.jit(traced, static_argnums=(0, 1))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if IS_WATCHING.get():
+            return self._function(*args, **kwargs)
         operands = _operands(args, kwargs)
         try:
             outputs, result = self._jitted(*operands)

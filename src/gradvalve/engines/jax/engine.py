@@ -1,6 +1,7 @@
 """The engine protocol, in terms of JAX's own transforms."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from gradvalve.containers import Container
 from gradvalve.engines import engine_of_type
-from gradvalve.engines.jax import custom, mesh, valves
+from gradvalve.engines.jax import anomaly, custom, mesh, valves
 from gradvalve.engines.jax.compiled import Compiled
 from gradvalve.engines.jax.namespace import NAMESPACE
 from gradvalve.engines.jax.pytrees import Pytree, is_registered
@@ -133,6 +134,7 @@ class JaxEngine(Engine):
         tracked = mesh.tracked_axes()
         marked = [mesh.vary(primal, tracked) for primal in primals]
         outputs, transposed, aux = jax.vjp(_on_lists(function), marked, has_aux=True)
+        transposed = anomaly.watched(transposed)
 
         def pullback(heads: Arrays) -> Arrays:
             pairs = zip(heads, outputs, strict=True)
@@ -174,6 +176,9 @@ class JaxEngine(Engine):
 
     def forget_compiled(self) -> None:
         jax.clear_caches()
+
+    def watch_gradients(self) -> AbstractContextManager[Any]:
+        return anomaly.watch_gradients()
 
     def is_concrete(self, array: Array) -> bool:
         return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None

@@ -1,11 +1,13 @@
 """The engine protocol, on NumPy."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from gradvalve.autodiff import array_api, transforms
+from gradvalve.autodiff.anomaly import AnomalyWatch
 from gradvalve.autodiff.checks import require
 from gradvalve.autodiff.custom import CustomRule
 from gradvalve.autodiff.dtypes import INDEX, is_floating
@@ -150,6 +152,9 @@ class NumpyEngine(Engine):
     def compilation(self) -> Hashable | None:
         stager = open_state_trace()
         return None if stager is None else stager.level
+
+    def watch_gradients(self) -> AbstractContextManager[Any]:
+        return AnomalyWatch()
 
     def is_concrete(self, array: Array) -> bool:
         return known_contents(self.read(array)) is not None

@@ -1,6 +1,7 @@
 """The engine protocol on PyTorch. Whatever takes more than a few lines has a module beside this."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from gradvalve.engines.protocol import (
     is_sole_reference,
 )
 from gradvalve.engines.torch import (
+    anomaly,
     checkpoint,
     functorch,
     jit,
@@ -192,8 +194,13 @@ class TorchEngine(Engine):
 
     # Traces
 
+    def watch_gradients(self) -> AbstractContextManager[Any]:
+        return anomaly.watch_gradients()
+
     def is_concrete(self, array: Tensor) -> bool:
-        return not (torch.compiler.is_dynamo_compiling() or array.is_meta or traces.is_batched(array))
+        return not (
+            torch.compiler.is_dynamo_compiling() or array.is_meta or traces.is_batched(array)
+        )
 
     def couples_rows(self, tree: Any) -> str | None:
         return modules.find_batch_norm(tree)

@@ -1,0 +1,176 @@
+"""Why a gradient does or does not reach each parameter."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from gradvalve.autodiff.flow import FlowTrace, Step
+from gradvalve.autodiff.numpy_api.operands import operand
+from gradvalve.autodiff.tensor import Tensor, as_number, is_number, unwrap_finished
+from gradvalve.engines import engine_of
+from gradvalve.errors import EngineError, StructureError
+from gradvalve.gradients.summary import Table
+from gradvalve.gradients.transforms import grad
+from gradvalve.locations import Location
+from gradvalve.tree import flatten
+from gradvalve.typing import Array, Tree
+
+Status: TypeAlias = Literal["reached", "zero", "stopped", "piecewise constant", "unused"]
+
+_VALVES = ("stop_gradient", "scale_gradient", "reverse_gradient", "straight_through")
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A valve, or an op that lets no gradient through, and the line that called it."""
+
+    name: str
+    location: Location | None
+    factor: Array | None = None
+    """What a scale or a reversal multiplies the gradient by."""
+
+    def __str__(self) -> str:
+        factor = "" if self.factor is None else f" × {_factor_text(self.factor)}"
+        return f"{self.name}{factor} at {self.location}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What became of one leaf."""
+
+    path: str
+    keys: tuple[Hashable, ...]
+    status: Status
+    norm: float
+    valves: tuple[Cause, ...]
+    """The valves on the ways by which the gradient comes, in the order in which they ran."""
+    blockers: tuple[Cause, ...]
+    """Where a way from this leaf to the loss is cut."""
+
+
+class Explanation(Table[Finding]):
+    """A `Finding` for each floating leaf. It prints as a table."""
+
+    headings = ("path", "gradient", "norm", "through", "cut by")
+    numeric = frozenset({"norm"})
+
+    def cells(self, row: Finding) -> Sequence[str]:
+        causes = ["; ".join(map(str, each)) for each in (row.valves, row.blockers)]
+        return row.path, row.status, f"{row.norm:.3g}", *causes
+
+
+def explain(f: Callable[..., Array], *args: Any, **kwargs: Any) -> Explanation:
+    """Say, for each leaf of the first argument, whether the gradient of `f` reaches it, and how.
+
+    The status is `"reached"`; `"zero"` if it arrives but is zero here, as behind a dead ReLU;
+    `"stopped"`; `"piecewise constant"`, behind an op such as `floor` or a comparison; or
+    `"unused"`. Index the result by position, key, tuple of keys or path. Built-in engine only.
+
+    >>> import numpy as np, gradvalve as gv
+    >>> def loss(p):
+    ...     return gv.reverse_gradient(p["a"], 0.5) * gv.stop_gradient(p["b"]) + np.floor(p["c"])
+    >>> found = explain(loss, {"a": 1.0, "b": 2.0, "c": 3.0, "d": 4.0})
+    >>> [finding.status for finding in found]
+    ['reached', 'stopped', 'piecewise constant', 'unused']
+    >>> float(found["a"].valves[0].factor)
+    -0.5
+    """
+    if not args:
+        raise StructureError("explain: give the function's arguments too, as explain(f, params).")
+    given, structure = flatten(args[0])
+    engine = engine_of(given, "explain", structure)
+    if not engine.is_built_in:
+        raise EngineError(
+            f"explain works on the built-in engine only, not on {engine.name}. There, "
+            "Grads.summary() shows which gradients are zero."
+        )
+    starts: dict[int, Step] = {}
+    ends: list[Step] = []
+    traces: list[FlowTrace] = []
+
+    def followed(params: Tree) -> Array:
+        leaves, inner = flatten(params)
+        with FlowTrace() as trace:
+            traces.append(trace)
+            watched: dict[int, Array] = {}
+            for position, leaf in enumerate(leaves):
+                if isinstance(leaf, Tensor):
+                    if id(leaf) not in watched:
+                        watched[id(leaf)] = trace.watch(operand(leaf), Step())
+                    starts[position] = watched[id(leaf)].tag
+            for position in starts:
+                tensor = watched[id(leaves[position])]
+                leaves[position] = as_number(tensor) if is_number(leaves[position]) else tensor
+            loss = f(inner.unflatten(leaves), *args[1:], **kwargs)
+            ends.extend(tag for tag in trace.split([unwrap_finished(loss)])[1] if tag is not None)
+            return loss
+
+    gradients = flatten(grad(followed)(float(args[0]) if type(args[0]) is int else args[0]))[0]
+    order = {step: place for place, step in enumerate(traces[0].steps + traces[0].exits)}
+    feeding = _behind(ends + traces[0].exits, lambda step: step.passed + step.blocked)
+    pulling = _behind(ends, lambda step: step.passed)
+    users: dict[Step, list[tuple[Step, bool]]] = {}
+    for step in feeding:
+        for source in step.passed + step.blocked:
+            users.setdefault(source, []).append((step, source in step.passed))
+
+    def finding(position: int, path: str, keys: tuple[Hashable, ...]) -> Finding:
+        start, gradient = starts[position], gradients[position]
+        onward = _behind([start], lambda step: [u for u, passes in users.get(step, ()) if passes])
+        cuts = {user for step in onward for user, passes in users.get(step, ()) if not passes}
+        if start in pulling:
+            # Stops and comparisons inside library functions are no news where the gradient arrives.
+            cuts = {cut for cut in cuts if _is_called_by_user(cut)}
+        valves = [step for step in onward & pulling if _is_called_by_user(step)]
+        values = engine.stored_values(gradient)[0] if engine.is_sparse(gradient) else gradient
+        norm = float(np.hypot.reduce(np.ravel(values), dtype=np.float64))
+        status = _status(start in pulling, norm, cuts)
+        return Finding(path, keys, status, norm, _causes(valves, order), _causes(cuts, order))
+
+    places = enumerate(zip(structure.paths(), structure.key_paths(), strict=True))
+    return Explanation(
+        [finding(position, *place) for position, place in places if position in starts]
+    )
+
+
+def _behind(roots: Iterable[Step], neighbours: Callable[[Step], list[Step]]) -> set[Step]:
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _is_called_by_user(step: Step) -> bool:
+    if not step.is_valve or step.location is None:
+        return False
+    return step.name not in _VALVES or step.location.called in _VALVES
+
+
+def _status(is_pulled: bool, norm: float, cuts: set[Step]) -> Status:
+    if is_pulled:
+        return "zero" if norm == 0 else "reached"
+    if any(map(_is_called_by_user, cuts)):
+        return "stopped"
+    return "piecewise constant" if cuts else "unused"
+
+
+def _causes(steps: Iterable[Step], order: dict[Step, int]) -> tuple[Cause, ...]:
+    def each() -> Iterator[Cause]:
+        for step in sorted(steps, key=order.__getitem__):
+            called = step.location.called if step.location else ""
+            yield Cause(called if called in _VALVES else step.name, step.location, step.factor)
+
+    # A line in a loop is named once.
+    return tuple({str(cause): cause for cause in each()}.values())
+
+
+def _factor_text(factor: Array) -> str:
+    if not np.size(factor):
+        return "[]"
+    lowest, highest = np.min(factor), np.max(factor)
+    return f"{lowest:.4g}" if lowest == highest else f"{lowest:.4g} to {highest:.4g}"

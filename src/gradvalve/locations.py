@@ -1,0 +1,59 @@
+"""Finding the user's own line, for messages about an op that ran long before."""
+
+import linecache
+import sys
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from gradvalve.errors import NonFiniteError
+
+_LIBRARIES = frozenset({"gradvalve", "numpy", "scipy", "torch", "jax", "jaxlib", "contextlib"})
+
+
+class Location(NamedTuple):
+    """A line of the user's code, and the library function that it called."""
+
+    file: str
+    line: int
+    called: str = ""
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}"
+
+    def source(self) -> str:
+        """The text of the line, or nothing if the file cannot be read."""
+        return linecache.getline(self.file, self.line).strip()
+
+
+def user_location() -> Location | None:
+    """The innermost line on the stack that belongs to neither gradvalve nor an array library."""
+    frame: FrameType | None = sys._getframe(1)
+    called = ""
+    while frame is not None:
+        names = frame.f_globals
+        is_from_module = frame.f_code.co_filename == names.get("__file__")
+        if not (is_from_module and names["__name__"].partition(".")[0] in _LIBRARIES):
+            return Location(frame.f_code.co_filename, frame.f_lineno, called)
+        called, frame = frame.f_code.co_name, frame.f_back
+    return None
+
+
+def is_library_file(file: str) -> bool:
+    """Whether `file` belongs to gradvalve or an array library."""
+    homes = (getattr(sys.modules.get(name), "__path__", ()) for name in _LIBRARIES)
+    return any(Path(file).is_relative_to(folder) for home in homes for folder in home)
+
+
+def anomaly(op: str, location: Location | None) -> NonFiniteError:
+    """The error for the first gradient that is not finite, which came out of `op`."""
+    if location is None:
+        where = "which ran before the context was opened. Open it around the forward pass too."
+    else:
+        where = f"called at {location.file}:{location.line}\n    {location.source()}".rstrip()
+    return NonFiniteError(f"detect_anomaly: a gradient became NaN or infinite in {op}, {where}")
+
+
+def bad_head() -> NonFiniteError:
+    """The error for a backward pass that starts from a gradient that is not finite."""
+    return NonFiniteError("detect_anomaly: the head of the backward pass is NaN or infinite.")

@@ -1,0 +1,58 @@
+import io
+import math
+import sys
+
+import numpy as np
+import pytest
+
+import gradvalve as gv
+
+
+def test_a_summary_has_plain_numbers_for_each_gradient(engine):
+    tree = {"big": engine.array([3e20, 0, 0, 4e20], "float32"), "bad": [engine.array([np.inf, 1])]}
+    summary = gv.Grads(tree).summary()
+    assert summary["big"][2:] == ((4,), pytest.approx(5e20), 0.5, 0)
+    assert summary["bad", 0] == ("['bad'][0]", ("bad", 0), (2,), math.inf, 0, 0.5)
+
+
+def test_a_sparse_gradient_is_summarised_without_becoming_dense():
+    rows = gv.RowSparse(np.array([1, 1, 7]), np.array([1.0, 2.0, 4.0]), (10**12,))
+    summary = gv.Grads([rows]).summary()
+    assert (summary[0].norm, summary[0].zeros) == (5, 1 - 2e-12)
+    assert ">99.9%" in str(summary)
+
+
+def test_a_subtree_and_a_tied_parameter_are_listed_once():
+    tied = gv.Variable(3.0)
+    grads = gv.grad(lambda p: p["x"]["a"] * p["x"]["b"])({"n": 1, "x": {"a": tied, "b": tied}})
+    assert [(row.path, row.norm) for row in grads.summary()] == [("['x']['a']", 6)]
+    assert [row.path for row in grads["x"].summary()] == ["['a']"]
+
+
+def test_a_notebook_gets_an_escaped_table():
+    assert "&lt;b&gt;" in gv.Grads({"<b>": np.ones(1)}).summary()._repr_html_()
+
+
+def test_the_picture_shows_norm_by_parameter_and_step():
+    history = [gv.Grads({"a": np.array([n]), "b": np.zeros(1)}) for n in (1.0, np.nan, 3.0)]
+    figure = gv.plot_flow([history[0].summary(), *history[1:]])
+    axes = figure.axes[0]
+    assert axes.images[0].get_array().tolist() == [[1, None, 3], [None] * 3]
+    assert axes.collections[0].get_offsets().tolist() == [[1, 0]]
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["['a']", "['b']"]
+    figure.savefig(io.BytesIO())
+
+
+ONE, OTHER = gv.Grads({"a": np.ones(1)}), gv.Grads({"b": np.ones(1)})
+
+
+@pytest.mark.parametrize("history", [[], ONE, [ONE, OTHER], [{"a": np.ones(1)}]])
+def test_a_bad_history_is_refused(history):
+    with pytest.raises(gv.StructureError, match="plot_flow"):
+        gv.plot_flow(history)
+
+
+def test_without_matplotlib_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match=r"gradvalve\[plot\]"):
+        gv.plot_flow([ONE])
