@@ -40,6 +40,14 @@ def test_arithmetic_matches_dense(engine, operation):
     assert_close(dense(operation(engine.array(DENSE), other_rows(engine))), expected)
 
 
+@pytest.mark.parametrize("engine", ["numpy", "jax"], indirect=True)
+def test_a_traced_array_may_stand_on_the_left(engine):
+    def total(x):
+        return (x + rows(engine)).sum() + (x * rows(engine)).to_dense().sum()
+
+    engine.assert_close(gv.grad(total)(engine.array(OTHER)), 1 + DENSE)
+
+
 def test_nonlinear_functions_see_the_totals(engines):
     sparse = rows(engines["numpy"])
     for function in (np.sign, np.tanh, abs, lambda x: x**2, lambda x: np.clip(x, -1.5, 2.5)):

@@ -1,5 +1,7 @@
 """Trees come apart in JAX's order and go back together unchanged."""
 
+import copy
+import pickle
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -50,6 +52,11 @@ def test_round_trip(tree, leaves):
     assert type(rebuilt) is type(tree)
     assert repr(rebuilt) == repr(tree)
     assert hash(flatten(rebuilt)[1]) == hash(structure)
+
+
+def test_a_structure_survives_copying_and_pickling():
+    structure = flatten({"a": [Layer(1)], "b": Pair(2, 3)})[1]
+    assert copy.deepcopy(structure) == pickle.loads(pickle.dumps(structure)) == structure
 
 
 def test_leaves_are_in_the_order_of_jax():

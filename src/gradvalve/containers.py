@@ -41,6 +41,13 @@ class Container:
         """Return a node of this layout. The children may be anything, so do not check them."""
         raise NotImplementedError
 
+    def leaf_builder(self, layout: Any, child: Any) -> Callable[[list[Any]], Any] | None:
+        """Return, if there is one, a quick way to rebuild a wrapper many times over.
+
+        It takes a new list of the leaves of the one child, whose `Structure` is `child`.
+        """
+        return None
+
     def keys(self, layout: Any, count: int) -> Sequence[Hashable]:
         """Return the key of each of the `count` children."""
         return range(count)
@@ -56,6 +63,10 @@ class Container:
     def agree(self, layout: Any, other: Any) -> bool:
         """Return whether two nodes with the same keys correspond, child for child."""
         return bool(layout == other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Rules are compared by identity, so a copied or unpickled structure must find the same one.
+        return _rule_for, (self.kind,)
 
 
 class _Sequence(Container):
@@ -196,6 +207,10 @@ def register(container: Container) -> None:
 def add_hook(hook: Callable[[type], Container | None]) -> None:
     """Ask `hook` about each new type. Its rule wins over those for mappings and dataclasses."""
     _HOOKS.append(hook)
+
+
+def _rule_for(kind: type) -> Container | None:
+    return container_of(kind)
 
 
 def _classify(kind: type) -> Container | None:

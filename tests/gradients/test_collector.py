@@ -215,7 +215,7 @@ def test_frozen_parameters_get_no_gradient():
     import torch
 
     live, frozen = (torch.nn.Parameter(torch.ones(()), flag) for flag in (True, False))
-    with gv.GradientCollector([live, frozen]) as collector:
+    with gv.GradientCollector(iter([live, frozen])) as collector:
         collector.collect(lambda p: 3 * p[0] * p[1])
     assert collector.grads.tree == [3, None]
     assert (collector.grads + [live, frozen])[0] == 4  # noqa: RUF005

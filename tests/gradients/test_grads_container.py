@@ -32,6 +32,8 @@ def test_reads_like_its_container():
     assert type(grads.tree["a"]) is Layer
     with pytest.raises(KeyError, match="'q'"):
         grads["q"]
+    with pytest.raises(TypeError, match="flatten"):
+        np.asarray(grads)
     with pytest.raises(IndexError):
         grads["z"][2]
     with pytest.raises(KeyError, match="not a parameter"):
@@ -139,6 +141,20 @@ def test_a_tied_parameter_is_one_gradient(engine):
     grads["a"] *= 2
     assert_close(grads["b"], 54)
     assert_close(grads.flatten(), [54])
+
+
+@mutable_engines
+def test_a_tie_holds_inside_another_transform(engine):
+    def clipped(p):
+        a, b = gv.clip_gradient(p, max_norm=1)
+        return 3 * a + 4 * b
+
+    w = engine.trainable(3.0)
+    cubic = gv.grad(lambda p: p[0] * p[1] ** 2)
+    assert_close(gv.grad(lambda p: cubic(p).norm())([w, w])[w], 18)
+    assert_close(gv.jvp(lambda p: cubic(p).norm(), ([w, w],), ([1.0, 1.0],))[1], 18)
+    assert_close(gv.checkpoint(cubic)([w, w])[0], 27)
+    assert_close(gv.grad(clipped)([w, w])[w], 1)
 
 
 @mutable_engines

@@ -4,6 +4,8 @@ All the weights are found first, so that each micro-batch's share of the total c
 its backward pass. Every valve then sees the gradient that it would see in the full batch.
 """
 
+from __future__ import annotations
+
 import functools
 import operator
 import warnings

@@ -1,5 +1,7 @@
 """`vmap`: a function over a batch axis. The engines map axis 0 of flat lists; the rest is here."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -4,6 +4,8 @@ Each mode turns a function of flat lists into another, its derivative along rand
 is checked against differences of the first, and then takes its place for the next order.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`checkpoint`: trading a second forward pass for the memory of the first."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -26,7 +28,7 @@ def checkpoint(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     def recomputed(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
         found = engine_of_call((*args, *kwargs.values()))
         engine = engine_named("numpy") if found is None else found
-        arrays, arguments = take_arrays(engine, (args, kwargs))
+        arrays, arguments = take_arrays(engine, (args, kwargs), read=False)
         frames: list[Frame] = []
 
         def flat(inputs: Arrays) -> Arrays:

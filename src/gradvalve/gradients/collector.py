@@ -1,6 +1,6 @@
 """The collector: a sum of gradients that lives in one object, and never on the parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
@@ -46,9 +46,9 @@ class GradientCollector:
     _weight: Any
 
     def __init__(self, params: Tree, *, accumulate: bool = False) -> None:
-        self._params = params
+        self._params = list(params) if isinstance(params, Iterator) else params
         self._accumulate = accumulate
-        self._primals = _trainable(params)
+        self._primals = _trainable(self._params)
         self._home = self._primals.engine.compilation()
         self._recording: Recording | None = None
         self._is_closed = False

@@ -1,5 +1,7 @@
 """`jit`: one function, compiled by whichever engine's arrays it is called with."""
 
+from __future__ import annotations
+
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
@@ -49,7 +51,7 @@ class Compiled(Generic[Parameters, Result]):
 
     def _derive(
         self, key: Hashable, build: Callable[[Callable[..., Any]], Callable[..., Any]]
-    ) -> "Compiled[..., Any]":
+    ) -> Compiled[..., Any]:
         """Return `build(function)` compiled, and keep it for as long as this one lives."""
         if key not in self._derived:
             self._derived.setdefault(key, Compiled(build(self._function)))

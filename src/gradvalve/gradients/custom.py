@@ -1,5 +1,7 @@
 """The seventh valve: a function with derivative rules of the user's own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, ParamSpec
 

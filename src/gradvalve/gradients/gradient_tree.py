@@ -4,7 +4,9 @@ An array is handed out for `g[key] *= 0.5` only once nothing else holds it; a sh
 first. So a write reaches this tree and no other.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Self
 
 from gradvalve.containers import Container
@@ -23,7 +25,7 @@ from gradvalve.gradients.operands import (
     shape_of,
 )
 from gradvalve.sparse import RowSparse
-from gradvalve.tree import flatten, flatten_like
+from gradvalve.tree import Structure, flatten, flatten_like
 from gradvalve.typing import Array, Tree
 
 
@@ -123,6 +125,9 @@ class GradientTree:
         if not self._has_field(name):
             raise AttributeError(f"cannot set {name!r}: replace a part with grads[key] = value")
         self[name] = value
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        raise TypeError("a Grads is not one array. Use .flatten(), .tree or grads[key].")
 
     def __copy__(self) -> Self:
         return self._assemble(self._layout, list(self._store), self._unreached)
@@ -232,11 +237,24 @@ class GradientContainer(Container):
 
     def rebuild(self, layout: Passport, children: list[Any]) -> GradientTree:
         leaves, structure = flatten(children[0])
-        if len(leaves) != layout.size:
-            return _restore(self.kind, children[0], None)
-        slots = list(range(len(leaves)) if layout.ties is None else layout.ties)
-        store = [leaf if slots[p] == p else None for p, leaf in enumerate(leaves)]
-        return self.kind._assemble(Layout(structure, slots, layout.owners), store, layout.unreached)
+        build = self.leaf_builder(layout, structure)
+        # A framework's tree map may have put whole subtrees where the leaves were.
+        return _restore(self.kind, children[0], None) if build is None else build(leaves)
+
+    def leaf_builder(
+        self, layout: Passport, child: Structure
+    ) -> Callable[[list[Any]], GradientTree] | None:
+        if child.size != layout.size:
+            return None
+        slots = list(range(child.size) if layout.ties is None else layout.ties)
+        places = Layout(child, slots, layout.owners)
+
+        def build(store: list[Any]) -> GradientTree:
+            if layout.ties is not None:
+                store = [leaf if slots[p] == p else None for p, leaf in enumerate(store)]
+            return self.kind._assemble(places, store, layout.unreached)
+
+        return build
 
     def mirror(self, layout: Any) -> None:
         return None

@@ -1,5 +1,7 @@
 """Whole Jacobians, and derivatives past the first."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Callable, Sequence

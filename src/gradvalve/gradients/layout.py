@@ -4,6 +4,7 @@ The gradients sit in one flat list, the store. Each leaf of the tree names a slo
 leaves name the same one. A subtree is the same store under a narrower layout.
 """
 
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from gradvalve.engines import engine_of_leaf
 from gradvalve.engines.protocol import Engine
 from gradvalve.errors import StructureError
 from gradvalve.tree import Structure
+
+_STAND_INS: dict[int, weakref.ref[Any]] = {}
 
 
 class Layout:
@@ -114,10 +117,20 @@ class Passport:
         return "untied" if self.ties is None else f"ties={self.ties}"
 
 
+def keep_tied(stand_in: Any) -> None:
+    """Have what a transform puts in place of a tied parameter count as one parameter too."""
+    key = id(stand_in)
+    _STAND_INS[key] = weakref.ref(stand_in, lambda _: _STAND_INS.pop(key, None))
+
+
 def find_slots(engine: Engine, leaves: Sequence[Any]) -> tuple[list[int], list[Any] | None]:
     """Return each leaf's slot, shared where it is the same parameter, and the slots' parameters."""
     slots = list(range(len(leaves)))
-    positions = [position for position in slots if engine.is_parameter(leaves[position])]
+    positions = [
+        position
+        for position, leaf in enumerate(leaves)
+        if engine.is_parameter(leaf) or (_STAND_INS and id(leaf) in _STAND_INS)
+    ]
     if not positions:
         return slots, None
     owners: list[Any] = [None] * len(leaves)

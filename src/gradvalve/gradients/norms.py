@@ -5,6 +5,8 @@ nothing wider exists, a first pass finds a scale. No result depends on a Python 
 so all of it compiles.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 import operator

@@ -35,11 +35,14 @@ class Frame:
         return self.structure.unflatten(self.leaves(values))
 
 
-def take_arrays(engine: Engine, tree: Tree) -> tuple[Arrays, Frame]:
-    """Take out every array of `engine`, of any dtype, the parts of a `RowSparse` included."""
+def take_arrays(engine: Engine, tree: Tree, *, read: bool = True) -> tuple[Arrays, Frame]:
+    """Take out every array of `engine`, of any dtype, the parts of a `RowSparse` included.
+
+    With `read`, a `Variable` gives its value.
+    """
     leaves, structure = flatten_arrays(tree)
     positions = [position for position, leaf in enumerate(leaves) if engine.is_array(leaf)]
-    arrays = [engine.read(leaves[position]) for position in positions]
+    arrays = [engine.read(leaves[p]) if read else leaves[p] for p in positions]
     return arrays, Frame(structure, leaves, positions)
 
 

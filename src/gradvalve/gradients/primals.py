@@ -9,7 +9,7 @@ from gradvalve.engines.protocol import Arrays, Engine
 from gradvalve.errors import NotDifferentiableError, StructureError
 from gradvalve.gradients.arithmetic import zeros_for
 from gradvalve.gradients.grads import Grads
-from gradvalve.gradients.layout import Layout, find_slots
+from gradvalve.gradients.layout import Layout, find_slots, keep_tied
 from gradvalve.gradients.operands import (
     Place,
     at_least_single,
@@ -87,7 +87,12 @@ class Argument:
 
     def substitute(self, values: Sequence[Array]) -> Tree:
         """Return the tree with `values` in place of the leaves to differentiate."""
-        return self.structure.unflatten(self._spread(values, list(self.leaves)))
+        leaves = self._spread(values, list(self.leaves))
+        if self.owners is not None:
+            for position, slot in enumerate(self.slots):
+                if slot != position:
+                    keep_tied(leaves[position])
+        return self.structure.unflatten(leaves)
 
     def mirror(self, values: Sequence[Array]) -> Tree:
         """Return `values` in plain containers, with `None` for the other leaves."""

@@ -4,6 +4,8 @@ A transform differentiates argument positions. The same array, captured by the f
 constant.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar

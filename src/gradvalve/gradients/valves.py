@@ -4,6 +4,8 @@ Each takes a tree and returns its values bit for bit. Leaves that are not floati
 through. Everything here is plain enough for `torch.compile(fullgraph=True)` to trace.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
