@@ -84,3 +84,13 @@ def test_a_tied_variable_is_one_parameter():
 def test_other_engines_are_refused(engine):
     with pytest.raises(gv.EngineError, match="built-in"):
         gv.explain(lambda x: x.sum(), engine.array([1.0]))
+
+
+def test_a_line_in_a_loop_is_named_once_with_its_count():
+    def unrolled(x):
+        for _ in range(3):
+            x = gv.scale_gradient(x, 0.5)
+        return x
+
+    (finding,) = gv.explain(unrolled, 1.0)
+    assert (finding.norm, [valve.count for valve in finding.valves]) == (0.125, [3])

@@ -1,7 +1,7 @@
 """Why a gradient does or does not reach each parameter."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -30,10 +30,13 @@ class Cause:
     location: Location | None
     factor: Array | None = None
     """What a scale or a reversal multiplies the gradient by."""
+    count: int = 1
+    """How often the line did this, as in a loop."""
 
     def __str__(self) -> str:
         factor = "" if self.factor is None else f" × {_factor_text(self.factor)}"
-        return f"{self.name}{factor} at {self.location}"
+        repeats = "" if self.count == 1 else f" ({self.count} times)"
+        return f"{self.name}{factor} at {self.location}{repeats}"
 
 
 @dataclass(frozen=True)
@@ -160,13 +163,13 @@ def _status(is_pulled: bool, norm: float, cuts: set[Step]) -> Status:
 
 
 def _causes(steps: Iterable[Step], order: dict[Step, int]) -> tuple[Cause, ...]:
-    def each() -> Iterator[Cause]:
-        for step in sorted(steps, key=order.__getitem__):
-            called = step.location.called if step.location else ""
-            yield Cause(called if called in _VALVES else step.name, step.location, step.factor)
-
-    # A line in a loop is named once.
-    return tuple({str(cause): cause for cause in each()}.values())
+    causes: dict[str, Cause] = {}
+    for step in sorted(steps, key=order.__getitem__):
+        called = step.location.called if step.location else ""
+        cause = Cause(called if called in _VALVES else step.name, step.location, step.factor)
+        earlier = causes.get(str(cause))
+        causes[str(cause)] = replace(earlier, count=earlier.count + 1) if earlier else cause
+    return tuple(causes.values())
 
 
 def _factor_text(factor: Array) -> str:

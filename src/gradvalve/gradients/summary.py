@@ -49,7 +49,7 @@ class Table(Generic[Row]):
         raise KeyError(f"there is no leaf {key!r}; the paths are {[row.path for row in self.rows]}")
 
     def _columns(self) -> list[tuple[bool, list[str]]]:
-        """Whether each column that has anything to say is numeric, and its text with its heading."""
+        """Each column that is not empty: whether it is numeric, and its heading and cells."""
         columns = zip(self.headings, *map(self.cells, self.rows), strict=True)
         return [(each[0] in self.numeric, list(each)) for each in columns if any(each[1:])]
 
