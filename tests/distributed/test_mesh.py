@@ -44,7 +44,9 @@ def test_uneven_and_empty_shards_give_the_gradient_of_the_whole_batch(check_vma)
 
 def test_ranks_count_by_their_rows():
     def step(shard, mask):
-        gradient = gv.grad(lambda w: (w * shard * mask).sum() / mask.sum())(shard.dtype.type(1))
+        gradient = gv.grad(lambda w: (w * shard * mask).sum() / mask.sum())(
+            gv.namespace(shard).ones(())
+        )
         return average(gradient, "ranks", weight=mask.sum())
 
     assert_close(on_devices(step, [[1.0, 2, 3], [10, 0, 0]], [[1, 1, 1], [1, 0, 0]]), 4.0)

@@ -60,6 +60,17 @@ def test_compiled_with_the_target_as_an_input(engine, kind):
         engine.assert_close(found, wanted, atol=1e-15)
 
 
+@pytest.mark.parametrize("engine", ["numpy", "torch"], indirect=True)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("ignore_index", [-100, 2])
+def test_a_matrix_of_logits(engine, reduction, ignore_index):
+    logits, labels = LOGITS[:, :, 0], LABELS[:, 0]
+    options = {"reduction": reduction, "ignore_index": ignore_index}
+    ours = our_answer(engine.array(logits), labels, **options)
+    for found, wanted in zip(ours, pytorch_answer(logits, labels, **options), strict=True):
+        engine.assert_close(found, wanted, atol=1e-15)
+
+
 def test_per_example_gradients(engine):
     logits, labels = LOGITS[:, :, 0], LABELS[:, 0]
     per_example = gv.vmap(gv.grad(nn.cross_entropy))
@@ -90,8 +101,11 @@ def test_a_wholly_ignored_batch_has_no_mean_and_no_gradient(engine):
 
 @pytest.mark.parametrize("label", [-1, 3])
 def test_a_label_out_of_range_raises(engine, label):
-    with pytest.raises(IndexError, match="3 classes"):
-        nn.cross_entropy(engine.array(LOGITS), np.where(LABELS == 1, label, LABELS))
+    labels = np.where(LABELS == 1, label, LABELS)
+    for reduction in ("mean", "none"):
+        for logits, target in [(LOGITS, labels), (LOGITS[:, :, 0], labels[:, 0])]:
+            with pytest.raises(IndexError, match="3 classes"):
+                nn.cross_entropy(engine.array(logits), target, reduction=reduction)
 
 
 @pytest.mark.parametrize("label", [-1, 3])

@@ -121,7 +121,7 @@ def average_over_processes(group: Processes, grads: Tree, weight: Any, caller: s
     for position, (each, rows) in zip(contributions, pairs, strict=True):
         leaves[position] = each.result(sums, rows is not None)
 
-    # `assign_to` must skip the same parameters on every rank, or their optimizers would drift apart.
+    # `assign_to` must skip the same parameters on every rank, or the ranks would drift apart.
     unreached = set.intersection(*(set(each["unreached"]) for each in messages if each["weight"]))
     for start, passport in passports:
         passport.unreached = frozenset(n for n in range(passport.size) if start + n in unreached)

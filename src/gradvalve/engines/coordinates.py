@@ -35,7 +35,7 @@ def to_coordinates(engine: Engine, sparse: Array) -> Coordinates:
 
 
 def from_coordinates(engine: Engine, entries: Coordinates, like: Array | None) -> Array:
-    """Return an array of `engine`: sparse in the same layout if it has that, and otherwise dense."""
+    """Return an array of `engine`: sparse in the same layout if it has that, else dense."""
     layout, shape, indices, values = entries
     if engine.name == "torch":
         import torch

@@ -87,6 +87,15 @@ class Functional(ABC):
         is_named = xp.expand_dims(labels, axis=axis) == classes
         return xp.sum(xp.where(is_named, x, 0.0), axis=axis)
 
+    def label_loss(
+        self, logarithms: Array, labels: Array, axis: int, ignore_index: int, reduction: str
+    ) -> Array | None:
+        """Return the reduced `-pick(...)` of the labels not ignored, if there is a shortcut to it.
+
+        The labels are unchecked. If one is out of range, there is no shortcut.
+        """
+        return None
+
     # Rows, by indices that are in range
 
     @abstractmethod

@@ -58,6 +58,10 @@ def cross_entropy(
     if is_distribution:
         return _against_shares(kernels, logarithms, target, weight, axis, reduction, smoothing)
     labels = indices("cross_entropy", "class indices", target, kernels)
+    if weight is None and not smoothing:
+        loss = kernels.label_loss(logarithms, labels, axis, ignore_index, reduction)
+        if loss is not None:
+            return loss
     return _against_labels(
         kernels, logarithms, labels, weight, axis, reduction, smoothing, ignore_index
     )

@@ -43,9 +43,7 @@ class NamedAxis(MeshAxis):
         return self.sum([stacked])[0].reshape(self.size * len(array), *array.shape[1:])
 
     def broadcast(self, arrays: Arrays, root: int) -> Arrays:
-        # Adding -0.0 changes no number, where adding 0.0 would change -0.0.
-        own = [
-            jnp.where(self._rank == root, each, jnp.array(-0.0).astype(each.dtype))
-            for each in arrays
-        ]
-        return [total.astype(each.dtype) for total, each in zip(self.sum(own), arrays, strict=True)]
+        # As integers, since a sum of floats would turn -0.0 into 0.0.
+        bits = [array.view(f"uint{8 * array.dtype.itemsize}") for array in arrays]
+        totals = self.sum([jnp.where(self._rank == root, each, 0) for each in bits])
+        return [total.view(array.dtype) for total, array in zip(totals, arrays, strict=True)]

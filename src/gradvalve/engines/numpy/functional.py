@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from gradvalve.autodiff.dtypes import INDEX
 from gradvalve.autodiff.numpy_api import operands
 from gradvalve.autodiff.ops import elementwise, indexing, reductions, softmax, valves
-from gradvalve.autodiff.ops.layout import moved_axis
+from gradvalve.autodiff.ops.layout import moved_axis, reshaped
+from gradvalve.autodiff.tensor import known_contents
 from gradvalve.engines.functional import Functional
 from gradvalve.engines.numpy import ENGINE
 from gradvalve.typing import Array
@@ -50,6 +53,22 @@ class _NumpyFunctional(Functional):
         # `chain` would turn a NaN share into 0 against a logarithm of 0, but only there.
         total = softmax.inner(shares, logarithms, 0 if axis is None else len(shares.shape) - 1)
         return elementwise.multiply(total, total.dtype.type(scale))
+
+    def label_loss(
+        self, logarithms: Array, labels: Array, axis: int, ignore_index: int, reduction: str
+    ) -> Array | None:
+        # A gather reads one entry a row, but only eagerly: compiled, it would hide the rows.
+        rows, classes = logarithms.shape[0], logarithms.shape[axis]
+        is_eager = type(labels) is np.ndarray and known_contents(logarithms) is not None
+        if not is_eager or labels.shape != (rows,) or axis != 1 or not rows:
+            return None
+        if labels.min() < 0 or labels.max() >= classes or 0 <= ignore_index < classes:
+            return None
+        picked = indexing.gather(logarithms, np.arange(rows), labels)
+        if reduction != "none":
+            picked = reshaped(reductions.sum_(picked, axes=(0,)), ())
+        scale = -1 / rows if reduction == "mean" else -1
+        return elementwise.multiply(picked, picked.dtype.type(scale))
 
     def look_up(self, table: Array, ids: Array, *, sparse: bool) -> Array:
         return (indexing.gather_rows if sparse else indexing.gather)(table, ids)

@@ -47,7 +47,7 @@ class _TorchFunctional(Functional):
         self, shares: Tensor, logarithms: Tensor, axis: int | None, scale: float
     ) -> Any:
         # On a CPU it is cheaper to look for the rare NaN afterwards than to guard against it.
-        if logarithms.is_cpu and not torch.compiler.is_dynamo_compiling() and not traces.in_func():
+        if _is_eager_on_cpu(logarithms):
             total = (shares * logarithms).sum(axis)
             if not math.isnan((total if axis is None else total.detach().sum()).item()):
                 return total * scale
@@ -56,8 +56,21 @@ class _TorchFunctional(Functional):
     def pick(self, x: Tensor, labels: Tensor, axis: int) -> Tensor:
         return x.gather(axis, labels.unsqueeze(axis)).squeeze(axis)
 
+    def label_loss(
+        self, logarithms: Tensor, labels: Tensor, axis: int, ignore_index: int, reduction: str
+    ) -> Tensor | None:
+        # On a GPU a bad label trips an assertion, after which the process cannot use the device.
+        if axis != 1 or not _is_eager_on_cpu(logarithms):
+            return None
+        try:
+            return functional.nll_loss(
+                logarithms, labels, ignore_index=ignore_index, reduction=reduction
+            )
+        except IndexError:
+            return None
+
     def look_up(self, table: Tensor, ids: Tensor, *, sparse: bool) -> Tensor:
-        # Only a leaf can receive a sparse gradient, and `torch.func` knows no sparse tensors.
+        # `torch.func` knows no sparse tensors.
         return functional.embedding(ids, table, sparse=sparse and not traces.in_func())
 
     def set_rows(self, dense: Tensor, indices: Tensor, values: Tensor) -> Tensor:
@@ -67,6 +80,10 @@ class _TorchFunctional(Functional):
         is_first = self.engine.first_occurrence(indices) == positions
         once = torch.where(is_first.reshape(-1, *(1,) * (values.ndim - 1)), values, 0)
         return dense.index_fill(0, indices, 0).index_add(0, indices, once)
+
+
+def _is_eager_on_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not torch.compiler.is_dynamo_compiling() and not traces.in_func()
 
 
 FUNCTIONAL = _TorchFunctional(ENGINE)
