@@ -140,17 +140,25 @@ class ArrayMethods:
             name = special_name(ufunc) or f"np.{ufunc.__name__}"
             return _dispatch(name, ufunc, rule or RULES.get(name), args, kwargs)
         name = f"np.{ufunc.__name__}.{method}"
-        if method == "at" and not isinstance(args[0], ArrayMethods):
-            # NumPy's `at` ignores the read-only flag, so it is only ever given a user's array.
-            return _dispatch(name, ufunc.at, None, args, kwargs)
-        rule = RULES.get((ufunc, method))
-        if method == "at" and rule is None:
-            raise unsupported(name)
-        return _dispatch(name, getattr(ufunc, method), rule, args, kwargs)
+        rule = RULES[f"ufunc.{method}"]
+        return _dispatch(name, getattr(np.ufunc, method), rule, (ufunc, *args), kwargs)
 
     def __array_function__(self, function: Rule, types: Any, args: Any, kwargs: Any) -> Any:
         name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
         return _dispatch(name, function, RULES.get(function), args, dict(kwargs))
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        from gradvalve.autodiff import array_api
+
+        if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
+            raise ValueError(f"Version {api_version!r} of the Array API standard is not supported.")
+        return array_api
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.array(self._converted("Export through DLPack")).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return np.empty(0).__dlpack_device__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         value = self._converted("Conversion to a NumPy array (np.asarray, np.array, assignment)")
@@ -171,6 +179,9 @@ class ArrayMethods:
 
     def __float__(self) -> float:
         return float(self._converted("float()"))
+
+    def __complex__(self) -> complex:
+        return complex(self._converted("complex()"))
 
     def __int__(self) -> int:
         return int(self._contents("int()"))
@@ -256,6 +267,8 @@ class ArrayMethods:
     __iand__ = _in_place(operator.and_)
     __ior__ = _in_place(operator.or_)
     __ixor__ = _in_place(operator.xor)
+    __ilshift__ = _in_place(operator.lshift)
+    __irshift__ = _in_place(operator.rshift)
 
     # Attributes
 
@@ -286,6 +299,11 @@ class ArrayMethods:
     @property
     def mT(self) -> Array:
         return RULES[np.matrix_transpose](self)
+
+    @property
+    def flat(self) -> Array:
+        """The elements along one axis, for reading."""
+        return RULES[np.broadcast_to](self.ravel(), self.size)
 
     @property
     def real(self) -> Array:
@@ -329,6 +347,15 @@ class ArrayMethods:
     def sort(self, *args: Any, **kwargs: Any) -> None:
         """Sort in place."""
         self[...] = np.sort(self, *args, **kwargs)
+
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        """Partition in place."""
+        self[...] = np.partition(self, *args, **kwargs)
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Array:
+        """This array itself, since the only device is `"cpu"`."""
+        np.empty(0).to_device(device, stream=stream)
+        return self
 
     def clip(self, min: Any = None, max: Any = None, **options: Any) -> Array:
         """See `numpy.clip`."""

@@ -10,17 +10,18 @@ from gradvalve.autodiff.dispatch import RULES, implements, unsupported
 from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.methods import ArrayMethods
 from gradvalve.autodiff.op import Op
-from gradvalve.autodiff.ops.layout import cast
-from gradvalve.autodiff.tensor import Number, Tensor, assignable, snapshot
+from gradvalve.autodiff.ops.layout import cast, reshaped
+from gradvalve.autodiff.tensor import Number, Tensor, assignable, contents, snapshot
 from gradvalve.autodiff.variable import Variable
 from gradvalve.typing import Array
 
 _WEAK_KINDS: dict[type, type] = {float: float, int: int, Number: float}
 
 
-def _holds_traced(nested: Any) -> bool:
+def holds_traced(nested: Any) -> bool:
+    """Whether `nested` is a tensor or a Variable, or a nesting of lists with one in it."""
     if isinstance(nested, (list, tuple)):
-        return any(map(_holds_traced, nested))
+        return any(map(holds_traced, nested))
     return isinstance(nested, ArrayMethods)
 
 
@@ -35,7 +36,7 @@ def operand(x: Any) -> Array:
     if kind is Number:
         return snapshot(x)
     if kind is not np.ndarray and not isinstance(x, np.generic):
-        if _holds_traced(x):
+        if holds_traced(x):
             return RULES[np.stack](x)
         if isinstance(x, np.ma.MaskedArray | np.matrix):
             raise unsupported(f"{kind.__name__}, whose arithmetic is not an array's,")
@@ -54,11 +55,28 @@ def copied(x: Array) -> Array:
     return assignable(x) if isinstance(x, Tensor) else x.copy()
 
 
+def flattened(x: Any) -> Array:
+    """`x` as an operand with one axis."""
+    x = operand(x)
+    return reshaped(x, (x.size,))
+
+
+def known(x: Any, use: str) -> Array:
+    """The contents of `x` as a plain array. Raises, naming `use`, under `vmap` or `jit`."""
+    return np.asarray(contents(operand(x), use))
+
+
 def converted(x: Any, dtype: DType) -> Array:
     """`x` as an operand of `dtype`."""
     if dtype.kind not in "fbiuV":
         raise unsupported(f"The dtype {dtype}")
     return dtype.type(x) if type(x) in (float, int, bool) else cast(operand(x), dtype)
+
+
+def require_castable(x: Array, dtype: DType, casting: Any, caller: str) -> None:
+    """Raise, as NumPy does, if its rule `casting` forbids converting `x` to `dtype`."""
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(f"{caller}: cannot cast {x.dtype} to {dtype} under the rule {casting!r}")
 
 
 def _read(values: Sequence[Any]) -> list[Any]:
@@ -102,6 +120,9 @@ def ufunc_operands(ufunc: np.ufunc, values: Sequence[Any], dtype: Any = None) ->
 def implement_ufunc(ufunc: np.ufunc, function: Op | Callable[..., Array]) -> Callable[..., Array]:
     """Register `function`, which takes operands promoted as `ufunc` promotes them."""
     keeps_floats = "f" * ufunc.nin + "->" in "".join(f" {types}" for types in ufunc.types)
+
+    # A bound method is called much faster than the op itself.
+    function = function.__call__ if isinstance(function, Op) else function
 
     # The two rules begin with the common case: floating tensors that need no promotion.
     def unary(x: Any, /, *, dtype: Any = None) -> Array:

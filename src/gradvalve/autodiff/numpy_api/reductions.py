@@ -35,6 +35,14 @@ def without_axes(out: Array, axes: Axes, keepdims: bool) -> Array:
     return out[()] if isinstance(out, np.ndarray) and not shape else out
 
 
+def merged_last(x: Array, axes: Axes) -> Array:
+    """`x` with `axes` merged into one, which comes last."""
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    order = (*others, *axes)
+    shape = (*(x.shape[axis] for axis in others), math.prod(x.shape[axis] for axis in axes))
+    return reshaped(x if order == tuple(range(x.ndim)) else layout.transpose(x, axes=order), shape)
+
+
 def accumulated(a: Any, dtype: Any) -> Array:
     """`a` as an operand of the dtype in which NumPy would add or multiply it up."""
     if dtype is not None:
@@ -182,6 +190,13 @@ def mean(
     return without_axes(cast(out, x.dtype), axes, keepdims)
 
 
+def lost_freedom(ddof: float, correction: float | None) -> float:
+    """The degrees of freedom to subtract, under either of their two names."""
+    if correction is not None and ddof != 0:
+        raise ValueError("Give ddof or correction, not both: they are one setting.")
+    return ddof if correction is None else correction
+
+
 @implements(np.var)
 def var(
     a: Any,
@@ -199,7 +214,7 @@ def var(
     axes = reduced_axes(x, axis)
     centre = _mean(x, axes, where) if mean is None else converted(mean, x.dtype)
     squares = elementwise.square(_masked(elementwise.subtract(x, centre), where, 0))
-    freedom = np.maximum(_count(x, axes, where) - (ddof if correction is None else correction), 0)
+    freedom = np.maximum(_count(x, axes, where) - lost_freedom(ddof, correction), 0)
     out = elementwise.divide(reductions.sum_(squares, axes=axes), cast(freedom, x.dtype))
     return without_axes(cast(out, given.dtype), axes, keepdims)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradvalve.autodiff.dispatch import implements, unsupported
-from gradvalve.autodiff.numpy_api.operands import converted, copied, operand
+from gradvalve.autodiff.numpy_api.operands import converted, copied, operand, require_castable
 from gradvalve.autodiff.ops import layout
 from gradvalve.autodiff.views import view
 from gradvalve.typing import Array, Shape
@@ -17,6 +17,12 @@ from gradvalve.typing import Array, Shape
 def as_shape(shape: Any) -> Shape:
     """A length, or a sequence of lengths, as a tuple of ints."""
     return tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+
+
+def require_cpu(device: Any) -> None:
+    """Raise unless `device` is NumPy's only one."""
+    if device not in (None, "cpu"):
+        raise ValueError(f"The built-in engine's only device is 'cpu', not {device!r}")
 
 
 def _with_unknown_length_filled(shape: Shape, size: int) -> Shape:
@@ -38,6 +44,11 @@ def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None
     if order not in ("C", None):
         raise unsupported(f"order={order!r}, which depends on the layout in memory,")
     return view(layout.reshape, copied(x) if copy else x, shape=shape)
+
+
+def with_rank(x: Array, rank: int) -> Array:
+    """`x`, with axes of length 1 in front until it has at least `rank`."""
+    return x if x.ndim >= rank else reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
 
 @implements(np.ravel)
@@ -113,9 +124,73 @@ def flip(m: Any, axis: Any = None) -> Array:
     return view(layout.slice_, x, ranges=ranges)
 
 
+def _with_axes(x: Array, count: int, caller: str) -> Array:
+    if x.ndim < count:
+        raise ValueError(f"{caller}: shape {x.shape} has fewer than {count} axes")
+    return x
+
+
+@implements(np.flipud)
+def flipud(m: Any) -> Array:
+    return flip(_with_axes(operand(m), 1, "np.flipud"), 0)
+
+
+@implements(np.fliplr)
+def fliplr(m: Any) -> Array:
+    return flip(_with_axes(operand(m), 2, "np.fliplr"), 1)
+
+
+@implements(np.rot90)
+def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Array:
+    x = operand(m)
+    first, second = normalize_axis_tuple(axes, x.ndim)
+    turns = operator.index(k) % 4
+    flipped = flip(x, [(), (second,), (first, second), (first,)][turns])
+    return swapaxes(flipped, first, second) if turns % 2 else flipped
+
+
+@implements(np.rollaxis)
+def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
+    x = operand(a)
+    axis = normalize_axis_index(axis, x.ndim)
+    start = start if start == x.ndim else normalize_axis_index(start, x.ndim)
+    return moveaxis(x, axis, start - 1 if axis < start else start)
+
+
+def _one_or_all(arrays: list[Array]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+@implements(np.atleast_1d)
+def atleast_1d(*arys: Any) -> Any:
+    return _one_or_all([with_rank(operand(each), 1) for each in arys])
+
+
+@implements(np.atleast_2d)
+def atleast_2d(*arys: Any) -> Any:
+    return _one_or_all([with_rank(operand(each), 2) for each in arys])
+
+
+@implements(np.atleast_3d)
+def atleast_3d(*arys: Any) -> Any:
+    matrices = [with_rank(operand(each), 2) for each in arys]
+    return _one_or_all([x if x.ndim > 2 else expand_dims(x, 2) for x in matrices])
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+    arrays = [operand(each) for each in args]
+    common = np.broadcast_shapes(*(x.shape for x in arrays))
+    return tuple(x if x.shape == common else broadcast_to(x, common) for x in arrays)
+
+
 @implements(np.astype)
-def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Array:
+def astype(
+    x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None, casting: str = "unsafe"
+) -> Array:
+    require_cpu(device)
     x = operand(x)
+    require_castable(x, np.dtype(dtype), casting, "astype")
     out = converted(x, np.dtype(dtype))
     return copied(out) if copy and out is x else out
 

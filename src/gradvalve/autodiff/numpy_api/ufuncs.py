@@ -1,4 +1,4 @@
-"""The ufuncs that are core ops, and `where` and `clip`."""
+"""The ufuncs that are ops, and `where` and `clip`."""
 
 from typing import Any
 
@@ -13,16 +13,16 @@ from gradvalve.autodiff.numpy_api.operands import (
     promoted,
     ufunc_operands,
 )
-from gradvalve.autodiff.op import OPS
-from gradvalve.autodiff.ops import elementwise
+from gradvalve.autodiff.op import Op
+from gradvalve.autodiff.ops import elementwise, transcendental
 from gradvalve.autodiff.ops.layout import cast
 from gradvalve.autodiff.tensor import Tensor, contents
 from gradvalve.typing import Array
 
 _LARGEST_MULTIPLIED_POWER = 16
 
-for _op in list(OPS.values()):
-    if isinstance(_op.evaluate, np.ufunc):
+for _op in (*vars(elementwise).values(), *vars(transcendental).values()):
+    if isinstance(_op, Op) and isinstance(_op.evaluate, np.ufunc):
         implement_ufunc(_op.evaluate, _op)
 
 implement_ufunc(np.positive, copied)

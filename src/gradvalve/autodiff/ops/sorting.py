@@ -1,0 +1,62 @@
+"""Ops that find positions by order. Values, and their derivatives, follow by a gather."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradvalve.autodiff.dtypes import INDEX
+from gradvalve.autodiff.kinds import Stepwise
+from gradvalve.autodiff.ops.layout import all_batched, moved_axis, reshaped
+from gradvalve.typing import Array
+
+
+def _ordering(name: str, function: Callable[..., Array]) -> Stepwise:
+    def batch(batched: Sequence[bool], x: Array, axis: int, **options: Any) -> Array:
+        return op(x, axis=axis + 1, **options)
+
+    op: Stepwise = Stepwise(
+        name,
+        lambda x, **params: function(x, **params).astype(INDEX, copy=False),
+        infer=lambda x, **params: (x.shape, INDEX),
+        batch=batch,
+    )
+    return op
+
+
+def _partition_sources(x: Array, kth: tuple[int, ...], axis: int) -> Array:
+    """Where `np.partition` takes each element from; `np.argpartition` may choose another order."""
+    sources = np.empty(x.shape, INDEX)
+    places = np.argsort(np.partition(x, kth, axis), axis, kind="stable")
+    np.put_along_axis(sources, places, np.argsort(x, axis, kind="stable"), axis)
+    return sources
+
+
+argsort = _ordering("argsort", np.argsort)
+argpartition = _ordering("argpartition", np.argpartition)
+partition_sources = _ordering("partition_sources", _partition_sources)
+
+
+def _searchsorted(table: Array, values: Array, side: Any) -> Array:
+    out = np.empty(values.shape, INDEX)
+    for row in np.ndindex(table.shape[:-1]):
+        out[row] = np.searchsorted(table[row], values[row], side)
+    return out
+
+
+def _batch_searchsorted(batched: Sequence[bool], table: Array, values: Array, side: str) -> Array:
+    if batched[0]:
+        return searchsorted(*all_batched(batched, [table, values]), side=side)
+    size, *rows, count = values.shape
+    merged = reshaped(moved_axis(values, 0, len(rows)), (*rows, size * count))
+    found = reshaped(searchsorted(table, merged, side=side), (*rows, size, count))
+    return moved_axis(found, len(rows), 0)
+
+
+searchsorted: Stepwise = Stepwise(
+    "searchsorted",
+    _searchsorted,
+    infer=lambda table, values, side: (values.shape, INDEX),
+    batch=_batch_searchsorted,
+)
+"""Along the last axis of both operands. Their other axes are equal."""
