@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import gradvalve as gv
 from support.engines import assert_same_bits
@@ -22,6 +23,11 @@ def fresh_compiler(monkeypatch):
 
 def compiled(function, fullgraph=True):
     return torch.compile(function, backend="aot_eager", fullgraph=fullgraph)
+
+
+def compiled_grad(function):
+    """Before PyTorch 2.13, a valve that runs Python in the backward pass breaks this graph."""
+    return compiled(torch.func.grad(function), fullgraph=torch.__version__ >= "2.13")
 
 
 def through_every_valve(x):
@@ -76,19 +82,18 @@ def test_valves_under_a_compiled_torch_func_grad():
         return (through_every_valve(x) ** 2).sum()
 
     x = one_row_each()
-    assert_close(compiled(torch.func.grad(loss))(x), by_every_rule(2 * x))
+    assert_close(compiled_grad(loss)(x), by_every_rule(2 * x))
 
 
 def test_a_valve_on_the_very_argument_of_a_compiled_torch_func_grad():
-    slope = torch.func.grad(lambda x: 5 * gv.clip_gradient(x, max_value=2))
-    assert compiled(slope)(tensor(1.0)) == 2
+    assert compiled_grad(lambda x: 5 * gv.clip_gradient(x, max_value=2))(tensor(1.0)) == 2
 
 
 @pytest.mark.parametrize("name", ["custom", "map"])
 def test_backward_through_a_compiled_torch_func_grad(name):
     valve, rule = VALVES[name]
     x, y = tensor(0.3, requires_grad=True), tensor(0.3, requires_grad=True)
-    compiled(torch.func.grad(lambda x: valve(x) ** 3))(x).backward()
+    compiled_grad(lambda x: valve(x) ** 3)(x).backward()
     assert_close(x.grad, rule(torch.autograd.grad(rule(3 * y**2), y)[0]))
 
 
@@ -107,6 +112,32 @@ def test_a_scale_that_changes_is_never_stale():
     x = tensor([1.0], requires_grad=True)
     for scale in (1.0, 0.25, 0.0, 0.75, tensor(0.5), tensor(0.0)):
         assert torch.autograd.grad(function(x, scale), x)[0].item() == scale
+
+
+def test_one_tensor_twice_in_a_valve_inside_a_compiled_checkpoint():
+    def block(x):
+        return sum(gv.clip_gradient([gv.reverse_gradient(x)] * 2, max_value=0.5))
+
+    x = tensor(1.0, requires_grad=True)
+    compiled(lambda x: checkpoint(block, x, use_reentrant=False))(x).backward()
+    assert x.grad == -1
+
+
+def test_a_custom_rule_made_in_compiled_code():
+    def product(x):
+        return gv.custom_gradient(torch.mul, vjp=lambda head, out, a, b: (7 * head, None))(x, x)
+
+    x = tensor(2.0, requires_grad=True)
+    compiled(product)(x).backward()
+    assert x.grad == 7
+
+
+def test_transforms_made_inside_jit():
+    def function(x):
+        first = gv.grad(lambda x: gv.reverse_gradient(x) ** 3)
+        return 2 * gv.vmap(gv.grad(first))(x) + gv.derivative(gv.checkpoint(torch.square))(x)
+
+    assert gv.jit(function)(tensor([1.0, 2.0])).tolist() == [14, 28]
 
 
 def test_jit_compiles_once_for_all_values_of_a_float():

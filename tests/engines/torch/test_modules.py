@@ -55,6 +55,7 @@ ROUTES = {
     "vjp": lambda module: gv.vjp(loss, module)[1](tensor(1.0))[0],
     "backward": by_backward,
     "collect": by_collect,
+    "accumulate": lambda module: gv.accumulate(loss, len(BATCH))(module, BATCH)[1],
     "checkpoint": gv.grad(gv.checkpoint(loss)),
     "torch.func": lambda module: gv.jvp(gv.grad(loss), (module,), (zeros_for(module),))[0],
 }

@@ -51,6 +51,9 @@ def test_parameters_hidden_by_a_reentrant_checkpoint():
         gv.GradientCollector(layer) as collector,
     ):
         collector.backward(checkpoint(layer, x, use_reentrant=True).sum())
+    step = gv.accumulate(lambda layer, x: checkpoint(layer, x, use_reentrant=True).sum(), 1)
+    with pytest.raises(gv.TraceError, match="use_reentrant=False"):
+        step(layer, x[None])
 
 
 def test_backward_under_vmap():

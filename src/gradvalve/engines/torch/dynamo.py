@@ -13,7 +13,15 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import skip_code
 
-_SKIPPED_MODULES: set[str] = set()
+# A user may well hand the functions of these straight to the compiler.
+_COMPILABLE = (
+    "gradvalve.nn",
+    "gradvalve.optim",
+    "gradvalve.gradients.valves",
+    "gradvalve.gradients.custom",
+)
+
+_SEEN_MODULES: set[str] = set()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -28,10 +36,10 @@ def break_graph() -> None:
 
 
 def skip_own_frames() -> None:
-    """Mark the functions of every gradvalve module loaded so far."""
-    for name in sys.modules.keys() - _SKIPPED_MODULES:
-        _SKIPPED_MODULES.add(name)
-        if name.startswith("gradvalve."):
+    """Mark the functions of the gradvalve modules loaded so far."""
+    for name in sys.modules.keys() - _SEEN_MODULES:
+        _SEEN_MODULES.add(name)
+        if name.startswith("gradvalve.") and not name.startswith(_COMPILABLE):
             _skip_members(sys.modules[name], name)
 
 

@@ -15,6 +15,7 @@ from gradvalve.engines.protocol import (
     FlatFunction,
     FunctionWithAux,
     Recording,
+    Tally,
     is_sole_reference,
 )
 from gradvalve.engines.torch import (
@@ -27,6 +28,7 @@ from gradvalve.engines.torch import (
     reverse,
     rules,
     sparse,
+    tally,
     traces,
     valves,
 )
@@ -188,6 +190,9 @@ class TorchEngine(Engine):
 
     def jit(self, function: Callable[..., Any]) -> Any:
         return jit.CompiledFunction(function)
+
+    def tally(self, primals: Arrays) -> Tally | None:
+        return tally.tally(primals)
 
     def record(self, parameters: Arrays) -> Recording:
         return reverse.GraphRecording(parameters)

@@ -33,7 +33,9 @@ def owns_memory(tensor: Tensor) -> bool:
 
 
 def _owners(tensor: Any) -> tuple[int, int]:
-    return tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    # In some releases the storage object counts as an owner only while it is held.
+    storage = tensor.untyped_storage()
+    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
 
 
 @functools.cache

@@ -6,14 +6,11 @@ the same tensor, reached in any other way, is a constant. The sweep is itself re
 result depends on something that wants a gradient.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from gradvalve.engines.protocol import Arrays, FlatFunction, FunctionWithAux, Recording
-from gradvalve.engines.torch import functorch, sparse, traces
+from gradvalve.engines.torch import functorch, graph, sparse, traces
 from gradvalve.engines.torch.traces import STATE
 from gradvalve.errors import EngineError, TraceError
 
@@ -41,7 +38,7 @@ def vjp(
         call = function if may_compile else lambda arrays: traces.call_uncompiled(function, arrays)
         outputs, aux = call(aliases)
     if may_attach:
-        is_attached = is_attached or _reaches_other_leaves([*outputs, *aux], aliases)
+        is_attached = is_attached or graph.reaches_other_leaves([*outputs, *aux], aliases)
         if STATE.compiled_function is not None and not STATE.in_transform:
             STATE.compiled_function.observe(is_attached)
 
@@ -153,7 +150,7 @@ def _sweep(outputs: Arrays, heads: Arrays, inputs: Arrays, *, retain: bool, reco
             allow_unused=True,
         )
         if any(gradient is None for gradient in gradients):
-            _refuse_hidden_parameters(roots)
+            graph.refuse_hidden_parameters(roots)
         return [_settled(*pair) for pair in zip(gradients, inputs, strict=True)]
 
     try:
@@ -181,33 +178,3 @@ def _settled(gradient: Tensor | None, primal: Tensor) -> Tensor | None:
         # This lets go of the view's base, which would count as a second owner of the memory.
         return gradient.detach()
     return functorch.materialized(gradient)
-
-
-def _nodes(tensors: Arrays, stops: Iterable[Any] = ()) -> Iterator[tuple[Any, bool]]:
-    """Yield each node of the graph behind `tensors`, and whether it is a leaf's."""
-    seen = {None, *stops}
-    pending = list({tensor.grad_fn for tensor in tensors} - seen)
-    while pending:
-        node = pending.pop()
-        edges = node.next_functions
-        yield node, not edges
-        for parent, _ in edges:
-            if parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
-
-
-def _reaches_other_leaves(tensors: Arrays, aliases: Arrays) -> bool:
-    if any(tensor.requires_grad and tensor.is_leaf for tensor in tensors):
-        return True
-    return any(is_leaf for _, is_leaf in _nodes(tensors, [alias.grad_fn for alias in aliases]))
-
-
-def _refuse_hidden_parameters(roots: Arrays) -> None:
-    # Reentrant checkpointing keeps its parameters out of the graph: they would look unused.
-    if any(type(node).__name__ == "CheckpointFunctionBackward" for node, _ in _nodes(roots)):
-        raise TraceError(
-            "gradients cannot be collected through torch.utils.checkpoint with "
-            "use_reentrant=True, which only writes .grad. Pass use_reentrant=False, or use "
-            "gv.checkpoint."
-        )

@@ -6,6 +6,7 @@ knows to be recorded. Every other case is taken out of the compiler's sight.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -14,9 +15,13 @@ from torch.autograd import forward_ad
 
 from gradvalve.engines.protocol import Arrays, FlatFunction
 from gradvalve.engines.torch import sparse, traces
+from gradvalve.engines.torch.version import release
 from gradvalve.errors import NotDifferentiableError
 
 Rule: TypeAlias = Callable[[Arrays, Arrays, Arrays], Arrays]
+
+# The compiler of 2.8 crashes there. Releases in between have not been tried.
+COMPILES_RULES_UNDER_GRAD = release(torch.__version__) >= (2, 13)
 
 
 def hook_gradient(arrays: Arrays, hook: FlatFunction, name: str) -> Arrays:
@@ -55,15 +60,23 @@ def _apply(function: Any, *args: Any) -> Arrays:
 
 def _refreshed(arrays: Arrays) -> Arrays:
     # The compiler believes that an argument of `torch.func.grad` needs no gradient. It looks
-    # afresh at the result of an op.
-    return [array.clone() for array in arrays] if traces.func_levels() else arrays
+    # afresh at the result of an op. Nor does it accept one tensor given twice.
+    return [array.clone() for array in arrays]
+
+
+def _differentiable_backward() -> Any:
+    # The compiler fixes a backward function to `no_grad`, which would zero higher orders.
+    return torch.enable_grad() if torch.compiler.is_dynamo_compiling() else nullcontext()
 
 
 def _can_compile(arrays: Arrays) -> bool:
     if traces.in_forward_mode():
         return False
     levels = traces.func_levels()
-    return not levels or (levels == ("Grad",) and any(array.requires_grad for array in arrays))
+    if not levels:
+        return True
+    is_recorded = any(array.requires_grad for array in arrays)
+    return COMPILES_RULES_UNDER_GRAD and levels == ("Grad",) and is_recorded
 
 
 def _evaluate(function: FlatFunction, arrays: Arrays) -> Arrays:
@@ -127,8 +140,7 @@ class _CompiledHook(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *heads: Tensor) -> tuple[Any, ...]:
-        # The compiler fixes a backward function to `no_grad`, which would zero higher orders.
-        with torch.enable_grad():
+        with _differentiable_backward():
             return None, *ctx.hook(list(heads))
 
 
@@ -202,6 +214,6 @@ class _CompiledRules(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *heads: Tensor) -> tuple[Any, ...]:
         saved = list(ctx.saved_tensors)
-        with torch.enable_grad():
+        with _differentiable_backward():
             gradients = ctx.vjp_rule(list(heads), saved[: ctx.count], saved[ctx.count :])
         return *[None] * (2 + ctx.count), *gradients

@@ -7,10 +7,14 @@ from gradvalve.errors import EngineError
 OLDEST = (2, 8)
 
 
+def release(version: str) -> tuple[int, ...]:
+    """Return the major and minor numbers of a version such as `"2.9.1+cpu"`."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
 def require_supported(version: str) -> None:
-    """Raise `EngineError` if `version`, such as `"2.9.1+cpu"`, is older than `OLDEST`."""
-    release = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
-    if release < OLDEST:
+    """Raise `EngineError` if `version` is older than `OLDEST`."""
+    if release(version) < OLDEST:
         oldest = ".".join(map(str, OLDEST))
         raise EngineError(
             f"gradvalve needs PyTorch {oldest} or newer, and found {version}. "

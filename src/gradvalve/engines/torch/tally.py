@@ -1,0 +1,49 @@
+"""Summing the gradients of many sweeps as a hand-written loop does: inside PyTorch's own sweep.
+
+The sums gather in the `.grad` of private leaves that share the primals' memory, so the user's
+`.grad` is untouched, and no sweep holds a second copy of the gradients.
+"""
+
+import torch
+
+from gradvalve.engines.protocol import Arrays, FlatFunction, FunctionWithAux, Tally
+from gradvalve.engines.torch import graph, traces
+from gradvalve.engines.torch.traces import STATE
+
+
+def tally(primals: Arrays) -> Tally | None:
+    """Return a tally, unless something watches the sweeps or `.grad` would sum too coarsely."""
+    if torch.compiler.is_dynamo_compiling() or torch.is_inference_mode_enabled():
+        return None
+    if STATE.in_transform or traces.in_func() or traces.in_forward_mode():
+        return None
+    for primal in primals:
+        if primal.layout is not torch.strided or primal.element_size() < 4 or primal.is_inference():
+            return None
+    return _GradTally(primals) if primals else None
+
+
+class _GradTally(Tally):
+    def __init__(self, primals: Arrays) -> None:
+        self.inputs = [primal.detach().requires_grad_() for primal in primals]
+        self._is_first_sweep = True
+
+    def vjp(self, function: FunctionWithAux) -> tuple[Arrays, Arrays, FlatFunction]:
+        with torch.enable_grad(), traces.changed_state(in_transform=True):
+            (loss,), aux = function(self.inputs)
+
+        def add(heads: Arrays) -> Arrays:
+            if loss.requires_grad:
+                traces.call_uncompiled(self._sweep, loss, heads)
+            return []
+
+        return [loss.detach()], [array.detach() for array in aux], add
+
+    def _sweep(self, loss: torch.Tensor, heads: Arrays) -> None:
+        torch.autograd.backward(loss, heads, inputs=self.inputs)
+        if self._is_first_sweep and any(leaf.grad is None for leaf in self.inputs):
+            graph.refuse_hidden_parameters([loss])
+        self._is_first_sweep = False
+
+    def sums(self) -> Arrays:
+        return [leaf.grad for leaf in self.inputs]
