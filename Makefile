@@ -26,6 +26,12 @@ format: $(VENV)/.development
 bench: $(VENV)/.development
 	$(BIN)/python -m benchmarks $(ARGS)
 
+docs: $(VENV)/.development
+	$(BIN)/mkdocs build --strict
+
+test-packaging: $(VENV)/.development
+	$(BIN)/python tools/check_packaging.py
+
 clean:
 	rm -rf $(VENV) $(VENV)-* output site
 

@@ -1,0 +1,47 @@
+site_name: gradvalve
+site_description: Exact control of gradients on NumPy, PyTorch and JAX.
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            heading_level: 2
+            inherited_members: false
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+nav:
+  - Tour: index.md
+  - Valves: valves.md
+  - Collecting and accumulating: collecting.md
+  - Higher orders: higher-orders.md
+  - Training: training.md
+  - Many ranks: distributed.md
+  - Engines: engines.md
+  - Compiling: compiling.md
+  - Looking inside: diagnostics.md
+  - Examples: examples.md
+  - Performance: performance.md
+  - Sharp edges: sharp-edges.md
+  - NumPy coverage: coverage.md
+  - Architecture: architecture.md
+  - The compiler's back end: compiler.md
+  - Reference: reference.md
