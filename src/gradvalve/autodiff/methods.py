@@ -18,6 +18,7 @@ from gradvalve.autodiff.dispatch import RULES, Rule, call_rule, special_name, un
 from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.trace import open_traces
 from gradvalve.errors import TraceError
+from gradvalve.sparse import RowSparse
 from gradvalve.typing import Array, Shape
 
 
@@ -77,7 +78,7 @@ def _binary(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[Any, Any],
 
 
 def _defers_to(other: Any, ufunc: np.ufunc) -> bool:
-    if getattr(other, "__array_ufunc__", True) is None:
+    if getattr(other, "__array_ufunc__", True) is None or type(other) is RowSparse:
         return True
     return ufunc in (np.equal, np.not_equal) and (other is None or isinstance(other, str))
 
