@@ -37,9 +37,9 @@ def chart(measured: dict) -> bytes:
     from matplotlib.figure import Figure
 
     labels = [label for label in CONTENDERS if any(label in row for row in measured.values())]
-    columns = min(5, len(measured))
+    columns = min(4, len(measured))
     rows = math.ceil(len(measured) / columns)
-    figure = Figure(figsize=(max(8, 1.5 + 2.3 * columns), 0.7 + 2.4 * rows), layout="constrained")
+    figure = Figure(figsize=(max(8, 1.5 + 2.5 * columns), 0.7 + 2.1 * rows), layout="constrained")
     panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
     for axes, (name, figures) in zip(panels, measured.items(), strict=False):
         draw_panel(axes, name, figures, labels)

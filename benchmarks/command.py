@@ -5,12 +5,14 @@ does not change it: times depend on the machine.
 """
 
 import argparse
+import compileall
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import gradvalve
 from benchmarks import results
 from benchmarks.chart import chart
 from benchmarks.choice import Choice
@@ -73,6 +75,8 @@ def add_names(parser: argparse.ArgumentParser, flag: str, names: dict, remark: s
 
 def measure(options: argparse.Namespace) -> dict:
     """Run the chosen cases, saving after each, so that an interrupted run keeps what it has."""
+    # pip compiled the peers to bytecode when it installed them; a checkout may have none.
+    compileall.compile_dir(Path(gradvalve.__file__).parent, quiet=2)
     measured = results.empty()
     with tempfile.TemporaryDirectory() as scratch:
         rounds = options.rounds or (5 if options.quick else 7)

@@ -69,6 +69,11 @@ def muzero(batch: int = 128, hidden: int = 64, state: int = 32, unroll: int = 5)
     return Problem(params, (observations, moves, policies, values, rewards))
 
 
+def muzero_stacked(**sizes: int) -> Problem:
+    """The same loss, which contenders spell with each head run once on all the unroll's states."""
+    return muzero(**sizes)
+
+
 def dann(batch: int = 128, hidden: int = 256, features: int = 128, head: int = 100) -> Problem:
     source = Source()
     params = {

@@ -51,6 +51,10 @@ WORKLOADS = {
         tenfold={"batch": 1280},
         nearby={"batch": 100, "hidden": 50, "state": 30},
     ),
+    # Stacking speeds up every library, so it has a row of its own, held to the same lead.
+    "muzero-stacked": Workload(
+        "muzero_stacked", rival="jax", lead=2, tolerance=KINKED, absent=("jax-jet", "autograd")
+    ),
     "dann": Workload(
         "dann",
         rival="jax",

@@ -77,9 +77,10 @@ def present(options: argparse.Namespace, outcomes: dict[str, Outcome], samples: 
 
 
 def draw_strip(axes, name: str, images: np.ndarray) -> None:
-    strip = np.concatenate(list(images), axis=1)
-    axes.imshow((strip - strip.min()) / np.ptp(strip), cmap="gray_r")
-    axes.set_title(name)
+    for place, image in enumerate(images):
+        extent = (place, place + 0.9, 0, 0.9)
+        axes.imshow((image - image.min()) / np.ptp(image), cmap="gray", extent=extent)
+    axes.set(title=name, xlim=(-0.2, len(images) + 0.1))
     axes.set_axis_off()
 
 

@@ -6,6 +6,7 @@ measures both against the full batch's gradient, and then trains with `accumulat
 """
 
 import json
+import os
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ import gradvalve as gv
 from pictures import BLUE, GREY, ORANGE, picture
 
 IGNORED = -100
-BATCH, MAX_TOKENS = 12, 48
+MAX_TOKENS = 48
 FULL, ACCUMULATED, USUAL = "Full batch", "gv.accumulate", "Usual loop"
 
 
@@ -102,7 +103,7 @@ def held_out_loss(model, batch) -> float:
         return float(loss(model, batch))
 
 
-def read_paragraphs(path: Path | None) -> list[str]:
+def read_paragraphs(path: Path | None, needed: int) -> list[str]:
     """The different paragraphs of two words or more, in a file or else in Python's own manual."""
     from pydoc_data.topics import topics
 
@@ -112,10 +113,10 @@ def read_paragraphs(path: Path | None) -> list[str]:
         raise console.UsageError(f"{path} is not UTF-8 text") from None
     words = [paragraph.split() for paragraph in re.split(r"\n\s*\n", text)]
     paragraphs = sorted({" ".join(paragraph) for paragraph in words if len(paragraph) > 1})
-    if len(paragraphs) < 2 * BATCH:
+    if len(paragraphs) < needed:
         raise console.UsageError(
-            f"{path} has {len(paragraphs)} different paragraphs, and {2 * BATCH} are needed: "
-            "part them with blank lines"
+            f"the text has {len(paragraphs)} different paragraphs, and two batches need {needed}: "
+            "part them with blank lines, or lower --batch-size"
         )
     return paragraphs
 
@@ -161,27 +162,29 @@ def draw(path: Path, figures: dict, losses: list[float], before: float, after: f
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = console.Parser("finetune_gpt2", __doc__, steps=20, short_steps=2)
+    parser = console.Parser("finetune_gpt2", __doc__, steps=10, short_steps=2)
     parser.add_argument(
         "--model", default="distilbert/distilgpt2", help="a name or a folder; default: %(default)s"
     )
     parser.add_argument("--text", type=Path, help="paragraphs to learn; default: Python's manual")
-    parser.add_argument(
-        "--micro-batch-size", type=console.at_least(1), default=2, help="default: %(default)s"
-    )
+    for flag, rows in [("--batch-size", 32), ("--micro-batch-size", 4)]:
+        parser.add_argument(flag, type=console.at_least(1), default=rows, help=f"default: {rows}")
     options = parser.options(arguments)
     console.require("torch", "transformers")
+    # At this level, PyTorch's profiler does not announce each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     import torch
 
     torch.manual_seed(options.seed)
     random = np.random.default_rng(options.seed)
-    paragraphs = read_paragraphs(options.text)
+    rows = options.batch_size
+    paragraphs = read_paragraphs(options.text, needed=2 * rows)
     random.shuffle(paragraphs)
     model, encode = load(options.model)
-    held_out, training = encode(paragraphs[:BATCH]), paragraphs[BATCH:]
+    held_out, training = encode(paragraphs[:rows]), paragraphs[rows:]
 
     def draw_batch():
-        return encode([training[row] for row in random.choice(len(training), BATCH, replace=False)])
+        return encode([training[row] for row in random.choice(len(training), rows, replace=False)])
 
     figures = compare(model, draw_batch(), options.micro_batch_size)
     before = held_out_loss(model, held_out)
@@ -196,11 +199,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "loss_before": before,
         "loss_after": after,
     }
-    rows = [
+    table = [
         [name, f"{way['distance']:.2g}", f"{way['peak_bytes'] / 1e6:.0f}"]
         for name, way in figures.items()
     ]
-    console.report(options, results, [["Gradient", "From the full batch", "Peak MB"], *rows])
+    console.report(options, results, [["Gradient", "From the full batch", "Peak MB"], *table])
     if not options.json:
         print(f"Held-out loss a token: {before:.3f} before fine-tuning, {after:.3f} after")
 

@@ -75,7 +75,8 @@ class Training:
 
     def state(self) -> dict:
         return {
-            "position": np.array([self.seed, self.steps, self.done]),
+            "seed": self.seed,
+            "done": self.done,
             "params": self.params,
             "average": self.average,
             "optimizer": self.optimizer.state,
@@ -86,19 +87,17 @@ class Training:
     @classmethod
     def resume(cls, path: Path) -> "Training":
         stored = gv.load(path)
-        position = stored.get("position") if isinstance(stored, dict) else None
-        if np.shape(position) != (3,) or np.shape(stored.get("losses")) != (position[1],):
-            raise console.UsageError(f"{path} was not saved by this example")
-        seed, steps, done = map(int, position)
-        training = cls(seed, steps)
-        state = gv.load(path, like=gv.convert(training.state(), "numpy"))
-        for name in ("params", "average"):
-            variables, values = model.leaves(getattr(training, name)), model.leaves(state[name])
-            for variable, value in zip(variables, values, strict=True):
-                variable.assign(value)
-        training.optimizer.state = state["optimizer"]
-        training.replay = Replay(*map(np.array, state["replay"]))
-        training.losses, training.done = np.array(state["losses"]), done
+        try:
+            seed, steps, done = stored["seed"], len(stored["losses"]), stored["done"]
+            training = cls(seed, steps)
+            state = gv.load(path, like=training.state())
+        except (LookupError, TypeError, ValueError):
+            raise console.UsageError(f"{path} was not saved by this example") from None
+        training.optimizer.params, training.optimizer.state = state["params"], state["optimizer"]
+        pairs = zip(model.leaves(training.average), model.leaves(state["average"]), strict=True)
+        for average, value in pairs:
+            average.assign(value)
+        training.replay, training.losses, training.done = state["replay"], state["losses"], done
         training.games = Games(training.replay, done, seed)
         return training
 

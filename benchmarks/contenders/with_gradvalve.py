@@ -50,6 +50,26 @@ def muzero(problem, compiled):
     return gradient_step(muzero_loss, problem, compiled)
 
 
+def muzero_stacked(problem, compiled):
+    def loss(params, observations, moves, policies, values, rewards):
+        def head_losses(name, states, targets):
+            logits = perceptron(params[name], states)
+            return gv.nn.cross_entropy(logits, targets.reshape(logits.shape), reduction="none")
+
+        rows, state = len(observations), np.tanh(perceptron(params["representation"], observations))
+        states = [state]
+        for move in moves:
+            state = np.tanh(perceptron(params["dynamics"], np.concatenate([state, move], axis=1)))
+            states.append(state)
+            state = gv.scale_gradient(state, problems.STATE_SCALE)
+        states = np.concatenate(states)
+        losses = head_losses("policy", states, policies) + head_losses("value", states, values)
+        recurrent = losses[rows:] + head_losses("reward", states[rows:], rewards)
+        return (losses[:rows].sum() + gv.scale_gradient(recurrent.sum(), 1 / len(moves))) / rows
+
+    return gradient_step(loss, problem, compiled)
+
+
 def dann(problem, compiled):
     def loss(params, images, labels, domains):
         features = gv.nn.relu(perceptron(params["features"], images))

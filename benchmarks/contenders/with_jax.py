@@ -88,6 +88,29 @@ def muzero(problem):
     return gradient_step(muzero_loss, problem)
 
 
+def muzero_stacked(problem):
+    def loss(params, observations, moves, policies, values, rewards):
+        def head_losses(name, states, targets):
+            logits = perceptron(params[name], states)
+            return -jnp.sum(targets.reshape(logits.shape) * jax.nn.log_softmax(logits), axis=-1)
+
+        rows, state = (
+            len(observations),
+            jnp.tanh(perceptron(params["representation"], observations)),
+        )
+        states = [state]
+        for move in moves:
+            state = jnp.tanh(perceptron(params["dynamics"], jnp.concat([state, move], axis=1)))
+            states.append(state)
+            state = scale_gradient(state, problems.STATE_SCALE)
+        states = jnp.concat(states)
+        losses = head_losses("policy", states, policies) + head_losses("value", states, values)
+        recurrent = losses[rows:] + head_losses("reward", states[rows:], rewards)
+        return (losses[:rows].sum() + scale_gradient(recurrent.sum(), 1 / len(moves))) / rows
+
+    return gradient_step(loss, problem)
+
+
 def dann(problem):
     def loss(params, images, labels, domains):
         features = jax.nn.relu(perceptron(params["features"], images))
@@ -99,13 +122,16 @@ def dann(problem):
 
 
 def conv(problem):
-    """With the channels last, and pooling as a reshape, both of which XLA runs faster on a CPU."""
+    """With the channels last, and pooling as pairwise maxima: XLA runs both faster on a CPU."""
 
     def convolve_and_pool(x, weight, bias):
         layouts = ("NHWC", "OIHW", "NHWC")
         x = lax.conv_general_dilated(x, weight, (1, 1), "VALID", dimension_numbers=layouts)
         batch, rows, columns, channels = x.shape
-        return x.reshape(batch, rows // 2, 2, columns // 2, 2, channels).max(axis=(2, 4)) + bias
+        x = x.reshape(batch, rows // 2, 2, columns // 2, 2, channels)
+        upper = jnp.maximum(x[:, :, 0, :, 0], x[:, :, 0, :, 1])
+        lower = jnp.maximum(x[:, :, 1, :, 0], x[:, :, 1, :, 1])
+        return jnp.maximum(upper, lower) + bias
 
     def loss(params, images, labels, signs):
         first, second = params["features"]

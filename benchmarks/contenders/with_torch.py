@@ -93,6 +93,29 @@ def muzero(problem, compiled):
     return gradient_step(muzero_loss, problem, compiled)
 
 
+def muzero_stacked(problem, compiled):
+    def loss(params, observations, moves, policies, values, rewards):
+        def head_losses(name, states, targets):
+            logits = perceptron(params[name], states)
+            return functional.cross_entropy(logits, targets.view_as(logits), reduction="none")
+
+        rows, state = (
+            len(observations),
+            torch.tanh(perceptron(params["representation"], observations)),
+        )
+        states = [state]
+        for move in moves:
+            state = torch.tanh(perceptron(params["dynamics"], torch.cat([state, move], dim=1)))
+            states.append(state)
+            state = scale_gradient(state, problems.STATE_SCALE)
+        states = torch.cat(states)
+        losses = head_losses("policy", states, policies) + head_losses("value", states, values)
+        recurrent = losses[rows:] + head_losses("reward", states[rows:], rewards)
+        return (losses[:rows].sum() + scale_gradient(recurrent.sum(), 1 / len(moves))) / rows
+
+    return gradient_step(loss, problem, compiled)
+
+
 def dann(problem, compiled):
     def loss(params, images, labels, domains):
         features = torch.relu(perceptron(params["features"], images))

@@ -19,7 +19,7 @@ print(time.perf_counter() - start)
 def measure(library, pace):
     command = [sys.executable, "-c", SCRIPT.format(library=library)]
     rounds = []
-    # One run more than is counted, as the first may have to write bytecode.
+    # One run more than is counted, as the first may have to read from the disk.
     for _ in range(1 + pace.rounds):
         run = subprocess.run(command, capture_output=True, text=True, env=environment(pace.scratch))
         if run.returncode:

@@ -41,6 +41,12 @@ def test_a_contender_agrees_with_pytorch(workload, contender):
     assert distance(results_of(workload, contender), results_of(workload, "torch")) < SMOOTH
 
 
+@pytest.mark.parametrize("module", ["with_gradvalve", "with_torch"])
+def test_stacking_the_heads_does_not_change_muzeros_gradient(module):
+    step = build(module, {"compiled": False}, "muzero_stacked", SMALL["muzero"])
+    assert distance(first_results(step), results_of("muzero", "torch")) < SMOOTH
+
+
 @pytest.mark.parametrize("portable", [False, True])
 def test_muzero_through_gradvalve_agrees_with_pytorch(portable):
     step = build("through_torch", {"portable": portable}, "muzero", SMALL["muzero"])

@@ -25,6 +25,12 @@ def test_held_out_digits_are_not_trained_on(domains):
     assert not {row.tobytes() for row in domains.target} & {r.tobytes() for r in domains.held_out}
 
 
+def test_the_mnist_file_is_read_with_its_labels():
+    images, labels = digits_data.mnist()
+    assert (images.shape, images.min(), images.max()) == ((5000, 28, 28), 0, 1)
+    assert np.bincount(labels).tolist() == [500] * 10
+
+
 def test_a_narrow_digit_is_centred_and_not_stretched():
     image = np.zeros((28, 28), np.float32)
     image[3:19, 20:24] = 1

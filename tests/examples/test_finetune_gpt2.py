@@ -54,7 +54,9 @@ def test_the_accumulated_gradient_is_what_backward_gives_on_the_full_batch(
 
 
 def test_a_short_run_shows_the_usual_loop_to_be_off_and_learns(folder, tmp_path):
-    results = short_run(finetune_gpt2, tmp_path, "--model", folder, "--text", folder / "text.txt")
+    sources = ["--model", folder, "--text", folder / "text.txt"]
+    sizes = ["--batch-size", 12, "--micro-batch-size", 2]
+    results = short_run(finetune_gpt2, tmp_path, *sources, *sizes)
     assert results["accumulate"]["distance"] < 1e-4
     assert results["usual_loop"]["distance"] > 1e-2
     assert results["accumulate"]["peak_bytes"] < results["full_batch"]["peak_bytes"] / 2
@@ -73,4 +75,4 @@ def test_peak_memory_counts_what_is_held_at_once():
 def test_text_that_cannot_be_used_is_refused(tmp_path, content, cause):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(console.UsageError, match=cause):
-        finetune_gpt2.read_paragraphs(tmp_path / "text")
+        finetune_gpt2.read_paragraphs(tmp_path / "text", needed=4)

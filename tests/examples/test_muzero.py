@@ -145,12 +145,14 @@ def test_the_search_finds_a_reward_two_moves_away():
     assert np.all(np.diag(visits) > SIMULATIONS / 2)
 
 
-def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
+def test_a_short_run_learns_and_if_interrupted_resumes_to_the_same_bits(tmp_path, monkeypatch):
     whole, parted = tmp_path / "whole.safetensors", tmp_path / "parted.safetensors"
     expected = short_run(muzero_cartpole, tmp_path, "--seed", 3, "--save", whole)
     assert expected["compilations"] == 1
-    losses = gv.load(whole)["losses"]
-    assert losses[-5:].mean() < 0.8 * losses[:5].mean()
+    trained, random = muzero_cartpole.Training.resume(whole), np.random.default_rng(0)
+    batch = trained.replay.unrolls(np.arange(32), np.arange(32), trained.value_of, random)
+    untrained = model.unroll_loss(model.initial_parameters(random), batch)
+    assert model.unroll_loss(trained.params, batch) < 0.7 * untrained
 
     play = muzero_cartpole.Games.play
 
