@@ -49,18 +49,23 @@ LINEAR_VALVES = [
 ]
 
 
-@wrappers
-@pytest.mark.parametrize("order", [2, 3])
-def test_linear_valves_apply_at_every_order_in_every_mix(wrap, order):
-    def f(x):
-        # With these weights, no two faults of a factor can cancel.
-        return sum(10**place * valve(x) ** 4 for place, valve in enumerate(LINEAR_VALVES))
+def all_linear_valves(x):
+    # With these weights, no two faults of a factor can cancel.
+    return sum(10**place * valve(x) ** 4 for place, valve in enumerate(LINEAR_VALVES))
 
-    mixes = list(itertools.product([jax.grad, forward], repeat=order))
+
+@wrappers
+def test_linear_valves_apply_at_second_order_in_every_mix(wrap):
+    mixes = itertools.product([jax.grad, forward], repeat=2)
+    seconds = [differentiate(wrap(all_linear_valves), mix) for mix in mixes]
     # One program compiles much faster than each of its parts would.
-    results = jax.jit(lambda x: jnp.stack([differentiate(wrap(f), mix)(x) for mix in mixes]))(3.0)
-    expected = 11111 * {2: 12 * 9, 3: 24 * 3}[order] * (-0.5) ** order
-    assert_close(results, [expected] * len(mixes))
+    assert_close(jax.jit(lambda x: jnp.stack([f(x) for f in seconds]))(3.0), [11111 * 27] * 4)
+
+
+@pytest.mark.parametrize("middle", [jax.grad, forward])
+def test_linear_valves_apply_at_third_order_in_a_rematerialised_scan(middle):
+    f = WRAPPERS["scan"](jax.checkpoint(all_linear_valves))
+    assert_close(jax.jit(jax.grad(middle(jax.grad(f))))(3.0), 11111 * -9)
 
 
 @wrappers

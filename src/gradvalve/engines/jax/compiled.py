@@ -76,10 +76,10 @@ def _operands(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
 def _split(tree: Tree, arrays: list[Array], *, floats: bool) -> _Skeleton:
     """Appends the arrays of `tree` to `arrays`; with `floats`, its floats if it has no array."""
     leaves, structure = flatten_arrays(tree)
-    moving = [engine_of_type(type(leaf)) is not None for leaf in leaves]
-    if all(moving):
+    if None not in map(engine_of_type, set(map(type, leaves))):
         arrays += leaves
         return structure, (None,) * len(leaves)
+    moving = [engine_of_type(type(leaf)) is not None for leaf in leaves]
     if floats and not any(moving):
         moving = [isinstance(leaf, float) for leaf in leaves]
     pairs = list(zip(leaves, moving, strict=True))
