@@ -167,7 +167,8 @@ class GradientCollector:
     def mean(self) -> Grads:
         """Return the sum over the total weight, which must not be 0."""
         total = checked_total(self._primals.engine, self._weight, "GradientCollector.mean")
-        return self.grads / total
+        mean: Grads = self.grads / total
+        return mean
 
     def zero(self) -> None:
         """Drop the sum and the weight, whatever they hold."""

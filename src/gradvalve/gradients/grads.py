@@ -220,10 +220,9 @@ class Grads(GradientTree):
         """
         engine, structure = self._engine(), self._layout.structure
         places: dict[int, tuple[str, Any]] = {}
-        for slot, *place in zip(
-            self._layout.slots, structure.paths(), structure.key_paths(), strict=True
-        ):
-            places.setdefault(slot, tuple(place))
+        paths = zip(structure.paths(), structure.key_paths(), strict=True)
+        for slot, place in zip(self._layout.slots, paths, strict=True):
+            places.setdefault(slot, place)
         return Summary([summarize(engine, self._store[s], *places[s]) for s in self._slots()])
 
     def _gradients_or_zero(self) -> Arrays:
