@@ -12,8 +12,20 @@ from gradvalve.compiler.graph import Computation, Graph
 from gradvalve.compiler.program import compile_program
 from support.compiled import RUNNABLE, assert_equals_replay, run_op
 
-DTYPES = [np.dtype(name) for name in ["f4", "f8", "bool", "i1", "i2", "i4", "i8", "u1", "u4", "u8"]]
-ROUNDED = ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "softplus", "power"]
+DTYPES = [np.dtype(code) for code in "fd?bhilBIL"]
+ROUNDED = [
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sin",
+    "cos",
+    "tanh",
+    "erf",
+    "sigmoid",
+    "softplus",
+    "power",
+]
 BINARY = {"chain"}
 
 

@@ -3,10 +3,10 @@
 import pytest
 
 from gradvalve.compiler import regions, schedule
-from support.compiled import RUNNABLE, assert_equals_replay
+from support.compiled import EMULATED, RUNNABLE, assert_equals_replay
 from support.exact_programs import ExactProgram
 
-TARGETS = list(RUNNABLE.values())
+TARGETS = [*RUNNABLE.values(), *RUNNABLE.values(), *EMULATED.values()]
 
 
 def check(seed, length, batched, threads):
@@ -32,7 +32,7 @@ def test_awkward_shapes(seed):
 
 @pytest.mark.parametrize("seed", range(1000, 1080))
 def test_tiled_and_threaded(seed, eager_to_tile):
-    check(seed, 25, batched=seed % 5 > 0, threads=1 + seed % 3)
+    check(seed, 25, batched=seed % 5 > 0, threads=1 + seed % 7 % 3)
 
 
 def test_the_batched_programs_are_in_fact_tiled(eager_to_tile):

@@ -1,14 +1,46 @@
 """Running graphs natively, for the tests of the compiler."""
 
+import ctypes
+import dataclasses
+import mmap
+import os
+import re
+
 import numpy as np
 
 from gradvalve.autodiff.op import OPS
-from gradvalve.compiler.codegen.target import runnable_targets
+from gradvalve.compiler.codegen.target import TARGETS, runnable_targets
 from gradvalve.compiler.graph import Computation, Graph
 from gradvalve.compiler.program import compile_program
 from gradvalve.compiler.replay import replay
 
 RUNNABLE = {target.name: target for target in runnable_targets()}
+
+# The kernels of the targets that this processor lacks, with LLVM splitting their vectors to fit.
+# That tests how they are cut up, though not their instructions.
+_HOST = runnable_targets()[0]
+EMULATED = {
+    f"{name} emulated": dataclasses.replace(
+        target, architecture=_HOST.architecture, cpu=_HOST.cpu, features=_HOST.features
+    )
+    for name, target in TARGETS.items()
+    if name not in RUNNABLE
+}
+
+
+def fenced(array, at_end):
+    """A copy that lies against memory which may not be touched, at its end or at its start."""
+    if os.name != "posix" or not array.size:
+        return array.copy()
+    page = mmap.PAGESIZE
+    room = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for start in (0, page + room):
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, memory, page + at_end * (room - array.nbytes))
+    copy[...] = array
+    return copy
 
 
 def run_op(name, *arrays, target=None, **params):
@@ -28,3 +60,14 @@ def assert_equals_replay(computation, arguments, target=None, threads=1):
     for actual, expected in zip(found, outputs + updates, strict=True):
         np.testing.assert_array_equal(actual, expected, program.describe(), strict=True)
     return program
+
+
+def arena_bytes(compiled, *args):
+    """The size of a compiled function's arena, as `describe` gives it."""
+    return int(re.search(r"arena of ([\d,]+)", compiled.describe(*args))[1].replace(",", ""))
+
+
+def kernel_counts(compiled, *args):
+    """How many kernels a compiled function runs, and how many of them are distinct."""
+    found = re.match(r"([\d,]+) native kernels? \(([\d,]+) distinct", compiled.describe(*args))
+    return tuple(int(number.replace(",", "")) for number in found.groups())

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradvalve.autodiff.op import OPS
 from gradvalve.compiler.graph import Computation, Graph
+from support.compiled import fenced
 
 LARGEST = 60
 SMALL_SIZES = (0, 1, 1, 2, 3, 5, 7, 8, 9, 13, 16, 17, 33)
@@ -52,7 +53,7 @@ class ExactProgram:
         """The inputs. Those that are not updated are read-only, and often strided."""
         arrays = []
         for node in self.inputs:
-            array = self.values[node].copy()
+            array = fenced(self.values[node], at_end=self.random.random() < 0.7)
             if node not in computation.updates:
                 if array.ndim and self.random.random() < 0.3:
                     array = np.repeat(array, 2, -1)[..., ::2]

@@ -14,10 +14,11 @@ from gradvalve.autodiff.variable import Variable
 from gradvalve.compiler.graph import Computation, Node
 from gradvalve.compiler.signature import is_input
 from gradvalve.compiler.stage import StageTrace
+from gradvalve.compiler.trees import builder_of
 from gradvalve.tree import Structure, flatten_arrays
 from gradvalve.typing import Array, Tree
 
-_ARRAY, _FLOAT, _SOURCE, _STATIC = range(4)
+_ARRAY, _SCALAR, _FLOAT, _SOURCE, _STATIC = range(5)
 
 
 @dataclass
@@ -40,6 +41,14 @@ class Binding:
     tell. A position is set free once another Variable there has given the same computation.
     """
     free: list[int]
+
+    def __post_init__(self) -> None:
+        self._build_result = builder_of(self.result_structure)
+        self._adjustments = [
+            (position, kind, what)
+            for position, (kind, what) in enumerate(self.results)
+            if kind != _ARRAY
+        ]
 
     def serves(self, leaves: list[Any]) -> bool:
         """Whether a call with the same signature and these leaves means the same computation."""
@@ -77,15 +86,16 @@ class Binding:
 
     def result(self, outputs: list[Array], sources: list[Any]) -> Tree:
         """The function's result, from the computation's outputs."""
-        leaves = []
-        for kind, what in self.results:
-            if kind == _ARRAY:
-                leaves.append(outputs[what] if outputs[what].shape else outputs[what][()])
+        leaves = outputs
+        # The outputs are in the order of the result's leaves, and most are right as they are.
+        for position, kind, what in self._adjustments:
+            if kind == _SCALAR:
+                leaves[position] = leaves[position][()]
             elif kind == _FLOAT:
-                leaves.append(float(outputs[what]))
+                leaves[position] = float(leaves[position])
             else:
-                leaves.append(sources[what] if kind == _SOURCE else what)
-        return self.result_structure.unflatten(leaves)
+                leaves.insert(position, sources[what] if kind == _SOURCE else what)
+        return self._build_result(leaves)
 
 
 def stage(
@@ -117,7 +127,9 @@ def stage(
         if not isinstance(leaf, Tensor | np.ndarray):
             return _STATIC, leaf
         outputs.append(trace.node_of(leaf))
-        return _FLOAT if isinstance(leaf, Number) else _ARRAY, len(outputs) - 1
+        if isinstance(leaf, Number):
+            return _FLOAT, None
+        return _ARRAY if leaf.shape else _SCALAR, None
 
     with StageTrace() as trace:
         args, kwargs = structure.unflatten([stand_in(*pair) for pair in enumerate(leaves)])

@@ -1,17 +1,24 @@
 """`jit` on the built-in engine: stage and compile once for each signature, then only run."""
 
 import functools
+import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Hashable
 from types import MethodType
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from gradvalve.autodiff.trace import open_traces
 from gradvalve.compiler.binding import Binding, stage
 from gradvalve.compiler.graph import Computation
 from gradvalve.compiler.signature import signature_of
+from gradvalve.compiler.trees import Matcher
 from gradvalve.tree import Structure, flatten_arrays
+from gradvalve.typing import Tree
+
+if TYPE_CHECKING:
+    from gradvalve.compiler.program import Program
 
 MAX_SIGNATURES = 64
 """How many compiled forms one function keeps. The one unused for longest is dropped first."""
@@ -19,7 +26,7 @@ _MAX_BINDINGS = 16
 _WARN_AFTER = 32
 
 
-def _compile(computation: Computation) -> Any:
+def _compile(computation: Computation) -> "Program":
     from gradvalve.compiler.program import compile_program  # LLVM loads on first use.
 
     return compile_program(computation)
@@ -27,8 +34,17 @@ def _compile(computation: Computation) -> Any:
 
 class _Entry(NamedTuple):
     binding: Binding
-    program: Any
+    program: "Program"
     fingerprint: Hashable
+
+
+class _Recent(NamedTuple):
+    """The last call's entry, and how to tell cheaply that the next call is of the same kind."""
+
+    matcher: Matcher
+    structure: Structure
+    key: Hashable
+    entry: _Entry
 
 
 class CompiledFunction:
@@ -42,7 +58,10 @@ class CompiledFunction:
         self.function = function
         self.compilations = 0
         self._entries: dict[Hashable, list[_Entry]] = {}
+        self._recent: _Recent | None = None
+        self._last_entry: _Entry | None = None
         self._lock = threading.RLock()
+        _FUNCTIONS.add(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -50,8 +69,7 @@ class CompiledFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if open_traces():
             return self.function(*args, **kwargs)
-        leaves, structure = flatten_arrays((args, kwargs))
-        binding, program, _ = self._entry(leaves, structure)
+        leaves, (binding, program, _) = self._find((args, kwargs))
         sources = leaves + binding.captured
         if not binding.updated:
             return binding.result(program.run(binding.arrays(sources)), sources)
@@ -64,18 +82,36 @@ class CompiledFunction:
 
     def describe(self, *args: Any, **kwargs: Any) -> str:
         """The kernels, the memory and any op that runs through NumPy, for these arguments."""
-        return str(self._entry(*flatten_arrays((args, kwargs))).program.describe())
+        return self._find((args, kwargs))[1].program.describe()
 
-    def _entry(self, leaves: list[Any], structure: Structure) -> _Entry:
+    def _find(self, call: Tree) -> tuple[list[Any], _Entry]:
+        """The leaves of a call and the entry that serves it, compiled now if need be."""
+        recent = self._recent
+        if recent is not None and (leaves := recent.matcher.leaves_of(call)) is not None:
+            key = CompiledFunction.epoch, signature_of(leaves, recent.structure)
+            if key == recent.key and recent.entry.binding.serves(leaves):
+                return leaves, recent.entry
+
+        given, structure = flatten_arrays(call)
+        leaves = list(given)
         key = CompiledFunction.epoch, signature_of(leaves, structure)
         with self._lock:
-            entries = self._entries[key] = self._entries.pop(key, [])
-            for entry in entries:
-                if entry.binding.serves(leaves):
-                    return entry
-            if len(self._entries) > MAX_SIGNATURES:
-                del self._entries[next(iter(self._entries))]
-            return self._add(entries, *stage(self.function, leaves, structure))
+            entry = self._entry(key, leaves, structure)
+            # Planning a matcher costs more than one lookup, so it waits for a repeated call.
+            is_repeated = entry is self._last_entry
+            self._last_entry = entry
+            if is_repeated:
+                self._recent = _Recent(Matcher(structure, given), structure, key, entry)
+        return leaves, entry
+
+    def _entry(self, key: Hashable, leaves: list[Any], structure: Structure) -> _Entry:
+        entries = self._entries[key] = self._entries.pop(key, [])
+        for entry in entries:
+            if entry.binding.serves(leaves):
+                return entry
+        if len(self._entries) > MAX_SIGNATURES:
+            del self._entries[next(iter(self._entries))]
+        return self._add(entries, *stage(self.function, leaves, structure))
 
     def _add(self, entries: list[_Entry], computation: Computation, binding: Binding) -> _Entry:
         fingerprint = computation.fingerprint()
@@ -88,7 +124,7 @@ class CompiledFunction:
         del entries[_MAX_BINDINGS:]
         return entries[0]
 
-    def _compiled(self, computation: Computation) -> Any:
+    def _compiled(self, computation: Computation) -> "Program":
         program = _compile(computation)
         self.compilations += 1
         if self.compilations == _WARN_AFTER:
@@ -97,6 +133,19 @@ class CompiledFunction:
                 "Each new shape, and each new int, bool or string, compiles again: pad batches to "
                 "a few sizes, and pass counters as floats or arrays.",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=7,
             )
         return program
+
+
+_FUNCTIONS: "weakref.WeakSet[CompiledFunction]" = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A forked child lacks the threads that held these locks, and would wait for them for ever."""
+    for function in _FUNCTIONS:
+        function._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -24,11 +24,12 @@ _MOST_STATEMENTS = 96
 _COSTLIEST_PRODUCT_FORMULA = 5
 # Moving work further than this many kernels could keep too many arrays alive.
 _FARTHEST_MOVE = 24
+_DEEPEST_DELAYED = 8
 
 
 @dataclasses.dataclass(eq=False)
 class _Group:
-    """A kernel in the making: statements, a finished kernel, or a product followed by statements."""
+    """A kernel in the making: statements, a finished kernel, or a product with statements."""
 
     position: int
     kernel: Kernel | None = None
@@ -72,31 +73,46 @@ def _is_plain(statement: Statement) -> bool:
     return statement.mode is Mode.WRITE and statement.op not in REDUCTIONS
 
 
-def _can_sink(statement: Statement, group: _Group, distance: int) -> bool:
+def _free_to_delay(items: list[Item]) -> set[Buffer]:
+    """The results of a few statements on at most one temporary: computing them late frees as much."""
+    origins: dict[Buffer, tuple[set[Buffer], int]] = {}
+    for item in items:
+        if not isinstance(item, Statement) or not _is_plain(item):
+            continue
+        temporaries = [
+            origins.get(view.buffer, ({view.buffer}, 0))
+            for view in item.operands
+            if view.buffer.home is Home.ARENA and view.buffer.size >= item.target.size
+        ]
+        sources = {source for found, _ in temporaries for source in found}
+        depth = 1 + max((depth for _, depth in temporaries), default=0)
+        if len(sources) <= 1 and depth <= _DEEPEST_DELAYED:
+            origins[item.target.buffer] = sources, depth
+    return set(origins)
+
+
+def _can_sink(statement: Statement, group: _Group) -> bool:
     target = statement.target
     if group.kernel or not _is_plain(statement) or len(group.statements) >= _MOST_STATEMENTS:
         return False
-    if group.statements[0].target.shape != target.shape:
-        return False
-    held = {
-        view.buffer
-        for view in statement.operands
-        if view.buffer.home is Home.ARENA and view.buffer.size >= target.size
-    }
-    is_near = distance <= _FARTHEST_MOVE or len(held) <= 1
-    return is_near and group.can_follow({target.buffer: target})
+    has_same_shape = group.statements[0].target.shape == target.shape
+    return has_same_shape and group.can_follow({target.buffer: target})
 
 
 def _sink(items: list[Item]) -> list[_Group]:
     groups: list[_Group] = []
     first_user: dict[Buffer, _Group] = {}
+    free_to_delay = _free_to_delay(items)
+
+    def destination(statement: Statement) -> _Group | None:
+        group = first_user.get(statement.target.buffer)
+        if group is None or not _can_sink(statement, group):
+            return None
+        is_near = len(groups) + group.position <= _FARTHEST_MOVE  # Positions count back from 0.
+        return group if is_near or statement.target.buffer in free_to_delay else None
+
     for item in reversed(items):
-        group = first_user.get(item.target.buffer) if isinstance(item, Statement) else None
-        if (
-            isinstance(item, Statement)
-            and group
-            and _can_sink(item, group, len(groups) + group.position)
-        ):
+        if isinstance(item, Statement) and (group := destination(item)):
             group.add(item, in_front=True)
             buffers = [view.buffer for view in item.operands]
         else:

@@ -127,7 +127,7 @@ class Computation:
         """Every node that is needed, in an order in which they can be computed."""
         return ancestors(self.roots())
 
-    def fingerprint(self) -> Hashable:
+    def fingerprint(self) -> tuple[Any, ...]:
         """Equal for two computations only if they compute the same."""
         nodes = [
             *self.inputs,

@@ -12,6 +12,7 @@
 | `Table`, `Executable` | list the calls, and generate code for the distinct ones |
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ from gradvalve.compiler.speculate import speculate
 from gradvalve.compiler.views import Home
 from gradvalve.typing import Array
 
+_LARGEST_KEPT_BLOCK = 31 << 20
+
 
 def plan(computation: Computation, threads: int) -> list[Stage]:
     """Every pass that does not depend on the instruction set."""
@@ -56,6 +59,21 @@ def compile_program(
     )
 
 
+def _accustom_allocator(result_bytes: int) -> None:
+    """Frees one untouched block as large as a call's results.
+
+    glibc keeps free memory up to twice the largest block that it has seen freed. Without this it
+    may return the results of every step to the system, and the next step then faults them in anew.
+    """
+    np.empty(min(result_bytes, _LARGEST_KEPT_BLOCK), np.uint8)
+
+
+def _plain(array: Array) -> Array:
+    """An `ndarray` in C order and aligned, as the driver takes them."""
+    array = np.asarray(array, order="C")
+    return array if array.flags.aligned else array.copy()
+
+
 class Program:
     """Native code for one computation. Any number of threads may run it at once."""
 
@@ -67,6 +85,9 @@ class Program:
         self._description = report(stages, self._layout, target.name, len(self._table.functions))
         self._fast = self._executable = Executable(self._table, target)
         self._spare_arenas: list[Array] = []
+        _accustom_allocator(
+            sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._output_specs)
+        )
         for view in (v for stage in stages for call in stage.calls() for v in call.kernel.views):
             if view.buffer.home is Home.CONSTANT:
                 view.buffer.contents = None  # The layout has its own copy.
@@ -107,7 +128,7 @@ class Program:
     def _recover(self, status: int, arrays: tuple[Any, ...]) -> None:
         """Starts again in a way that will work, or raises the error of the check that failed."""
         if status == NEEDS_PLAIN_ARRAYS:
-            self._run(tuple(np.require(array, requirements="CAE") for array in arrays))
+            self._run(tuple(map(_plain, arrays)))
             return
         error = self._table.checks[status].error
         if error is not None:

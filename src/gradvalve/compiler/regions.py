@@ -17,8 +17,11 @@ from gradvalve.compiler.views import Buffer, View
 FEWEST_ROWS = 16
 # About ten microseconds: less work than this is not worth handing to another thread.
 CYCLES_PER_SHARE = 30_000
-# A region is closed after this many kernels in a row that it cannot take, to keep the search linear.
+# A region closes after this many kernels in a row that it cannot take, to keep the search linear.
 _PATIENCE = 64
+# While rows wait for a kernel behind the region, only so many bytes of unrelated work may pass it.
+# Otherwise micro-batches, or the stretches of a checkpoint, would all be in memory at once.
+_ROOM_FOR_EARLY_WORK = 256 * 1024
 
 
 class Access(enum.Enum):
@@ -99,6 +102,13 @@ class _Footprint:
     def is_touched_by(self, kernel: Kernel) -> bool:
         return any(self._conflicts(view, mode) for view, mode in kernel.accesses())
 
+    def gives_rows_to(self, kernel: Kernel) -> bool:
+        """Whether the kernel needs something as large as the batch from these, and not just a sum."""
+        return any(
+            self._conflicts(view, mode) and self._accesses[view.buffer] != {Access.SUM}
+            for view, mode in kernel.accesses()
+        )
+
     def admits(self, cut: Cut) -> bool:
         """Whether running block by block keeps every dependence on these kernels."""
         return all(
@@ -139,12 +149,15 @@ class _Search:
         before: list[Kernel] = []
         after: list[Kernel] = []
         inside, behind = _Footprint(), _Footprint()
-        misses = 0
+        misses, holds_rows, room = 0, False, _ROOM_FOR_EARLY_WORK
         while waiting and misses < _PATIENCE:
             kernel = waiting.popleft()
             cut = self.cuts.get(kernel)
             is_free = not behind.must_precede(kernel)
             is_independent = is_free and not inside.is_touched_by(kernel)
+            if is_independent and holds_rows:
+                room -= sum(v.buffer.nbytes for v, mode in kernel.accesses() if mode is Mode.WRITE)
+                is_free = is_independent = room >= 0
             # What others read whole, such as a scaled weight, would end the region from inside.
             goes_first = is_independent and bool(region.cuts) and self._makes_a_whole(kernel)
             misses += 1
@@ -163,6 +176,7 @@ class _Search:
             else:
                 after.append(kernel)
                 behind.add(kernel)
+                holds_rows = holds_rows or inside.gives_rows_to(kernel)
         waiting.extendleft(reversed(after))
         return before, region
 

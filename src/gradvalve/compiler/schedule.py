@@ -24,7 +24,7 @@ from gradvalve.compiler.views import Buffer, Home, View
 
 # What one block may keep alive: part of a second-level cache, leaving room for the weights.
 _BLOCK_BYTES = 256 * 1024
-_SMALLEST_BLOCK = 24
+_SMALLEST_BLOCK = 64
 _FEWEST_ROWS_PER_SHARE = 8
 
 
@@ -104,7 +104,8 @@ class _Tiler:
                     by_row[view.buffer] += 1
                 elif access is Access.SUM:
                     self.sums.setdefault(view.buffer, mode)
-        reused = {buffer for buffer, count in by_row.items() if count > 1}
+        users = collections.Counter(b for k in self.kernels for b in {v.buffer for v in k.views})
+        reused = {buffer for buffer in by_row if users[buffer] > 1}
         moments = [
             [v.buffer for v in kernel.views if v.buffer in reused] for kernel in self.kernels
         ]

@@ -37,13 +37,13 @@ def signature_of(leaves: list[Any], structure: Structure) -> Hashable:
     return tuple(parts)
 
 
-def _unusual(leaf: Any, structure: Structure, position: int) -> tuple[Any, Hashable]:
+def _unusual(leaf: Any, structure: Structure, position: int) -> tuple[Any, Any]:
     if isinstance(leaf, Tensor):
         if is_number(leaf):
             return float(leaf), float
         leaf = np.asarray(unwrap_finished(leaf))
     if is_input(leaf):
-        leaf = operand(leaf)
+        leaf = np.asarray(operand(leaf))
         return leaf, (leaf.shape, leaf.dtype)
     try:
         hash(leaf)

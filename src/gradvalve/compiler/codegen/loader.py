@@ -60,7 +60,6 @@ class LoadedCode:
             parsed.data_layout = str(machine.target_data)
             parsed.verify()
             image = machine.emit_object(parsed)
-        self.size = len(image)
         library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         for name in module.functions:
             library.export_symbol(name)

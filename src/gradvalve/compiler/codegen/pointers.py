@@ -75,7 +75,7 @@ class Pointer:
             value = self._load_whole(lanes)
         elif self.builder.target.has_masked_loads and self.dtype.itemsize >= 4:
             stored = self._stored(lanes)
-            arguments = [self, *self._mask(lanes, count), self.builder.constant(stored, 0)]
+            arguments = self, *self._mask(lanes, count), self.builder.constant(stored, 0)
             value = self.builder.call(f"llvm.masked.load.{stored.suffix}.p0", stored, arguments)
         else:
             value = self._load_whole(count).shuffle([min(lane, count) for lane in range(lanes)])

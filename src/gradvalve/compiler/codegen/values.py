@@ -265,7 +265,7 @@ class Value:
             fits_32_bits = result.bits < 32 or result.dtype == np.int32
             wide, instruction = result.with_dtype(np.int32 if fits_32_bits else np.int64), "fptosi"
         converted = self.builder.compute(wide, f"{instruction} {self} to {wide.text}")
-        # Out of range the result is arbitrary, but it must be one number for an index check to hold.
+        # Out of range the result is arbitrary, but it must be one number, for index checks.
         return self.builder.compute(wide, f"freeze {converted}").astype(result.dtype)
 
     def splat(self, lanes: int) -> Value:
@@ -295,6 +295,11 @@ class Value:
         chosen = ", ".join(f"i32 {lane}" for lane in lanes)
         text = f"shufflevector {self}, {self.like(other)}, <{len(lanes)} x i32> <{chosen}>"
         return self.builder.compute(self.type.with_lanes(len(lanes)), text)
+
+    def rotated(self, shift: int) -> Value:
+        """The lanes from `shift` on, followed by those before."""
+        lanes = self.type.lanes
+        return self.shuffle([(lane + shift) % lanes for lane in range(lanes)]) if shift else self
 
     def padded(self, count: int, filler: float) -> Value:
         """The first `count` lanes, and `filler` in the others."""

@@ -17,9 +17,10 @@ DEEPEST_SINGLE_PASS = 512
 
 _PASS_DEPTH = 256
 _FIRST_LEVEL_BYTES = 32 * 1024
-_LEFT_CHUNK_BYTES = 272 * 1024
+_LEFT_CHUNK_BYTES = 144 * 1024
 _TALLEST_TILE = 8
 _CACHE_LINE = 64
+_RUN_BYTES = 256
 # A multiply-add takes four cycles and two start in each, so fewer sums than this leave gaps.
 _SUMS_IN_FLIGHT = 8
 
@@ -38,6 +39,7 @@ class Blocking:
     tall_tiles: int
     panel_width: int
     panels: int
+    group: int  # Panels that are packed together, so that memory is read in longer runs.
     pass_depth: int
     chunk_tiles: int
     packs_left: bool
@@ -46,20 +48,25 @@ class Blocking:
     itemsize: int
 
     @property
+    def packed_panel_size(self) -> int:
+        """The elements of scratch for one panel's part of the right matrix, and a spare row."""
+        return (self.pass_depth + 1) * self.panel_width
+
+    @property
     def packed_right_size(self) -> int:
-        """The elements of scratch that hold one panel's part of the right matrix."""
-        return self.pass_depth * self.panel_width * self.packs_right
+        """The elements of scratch for a group of panels."""
+        return self.packed_panel_size * self.group * self.packs_right
 
     @property
     def packed_depth(self) -> int:
         """The length of a packed row: an odd number of cache lines, so that rows do not collide."""
         line = _CACHE_LINE // self.itemsize
-        return (_ceiling(self.pass_depth, line) | 1) * line
+        return (_ceiling(self.pass_depth + 1, line) | 1) * line
 
     @property
     def scratch_bytes(self) -> int:
         """The scratch that the product needs."""
-        left = (self.chunk_tiles * self.height + 1) * self.packed_depth * self.packs_left
+        left = self.chunk_tiles * self.height * self.packed_depth * self.packs_left
         return (self.packed_right_size + left) * self.itemsize
 
 
@@ -113,6 +120,7 @@ def plan(
         left_collides = passes > 1 and left[0] * itemsize % 2048 == 0
     else:
         left_collides = left[0] == 1 and outgrows_first_level(left[1])
+    right_collides = right[1] == 1 and outgrows_first_level(right[0]) and own_tiles >= 6
     return Blocking(
         lanes=lanes,
         height=height,
@@ -120,10 +128,13 @@ def plan(
         tall_tiles=rows - tiles * (height - 1),
         panel_width=width * lanes,
         panels=panels,
+        group=min(own_panels, _ceiling(_RUN_BYTES, width * lanes * itemsize))
+        if right_collides
+        else 1,
         pass_depth=pass_depth,
         chunk_tiles=_ceiling(own_tiles, chunks),
         packs_left=left_collides and own_panels >= 6,
-        packs_right=right[1] not in (0, 1) or (outgrows_first_level(right[0]) and own_tiles >= 6),
+        packs_right=right[1] not in (0, 1) or right_collides,
         splits_panels=splits_panels,
         itemsize=itemsize,
     )

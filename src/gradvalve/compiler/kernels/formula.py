@@ -48,6 +48,11 @@ def cost(formula: Formula) -> int:
     return sum(op_cost(step.op) for step in formula if step.op != "constant")
 
 
+def has_long_function(formula: Formula) -> bool:
+    """Whether the formula has a transcendental function, or something as slow."""
+    return any(op_cost(step.op) >= _LONG_FUNCTION for step in formula)
+
+
 def label(formula: Formula) -> str:
     """The ops of a formula, each named once."""
     plumbing = ("load", "store", "constant", "product")

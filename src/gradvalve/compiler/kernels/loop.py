@@ -30,7 +30,6 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 _LONG_SUM = 2048
 # Below this many elements, long functions are called and not inlined.
 _FEW_ELEMENTS = 256
-# Two vectors at a time hide the latency of a formula, unless it is too long for the registers.
 _MOST_STEPS_TO_DOUBLE = 24
 _ELEMENTS_PER_SHARE = 256
 
@@ -108,9 +107,14 @@ class _Nest:
         sizes = [step.dtype.itemsize for step in self.formula if step.dtype.kind == "f"]
         sizes = sizes or [max(4, *(step.dtype.itemsize for step in self.formula))]
         lanes, length = self.builder.target.lanes(min(sizes)), self.shape[-1]
+        # Several vectors at a time hide the latency of a formula. A transcendental function has so
+        # much that this pays even when the registers run out.
+        has_long_function = formulas.has_long_function(self.formula)
+        if has_long_function and length > 256 * lanes:
+            return 4 * lanes
         divides_well = length % (2 * lanes) == 0 or length > 16 * lanes
-        is_long = math.prod(self.shape) >= _FEW_ELEMENTS
-        if divides_well and is_long and len(self.formula) <= _MOST_STEPS_TO_DOUBLE:
+        is_worth_it = has_long_function or len(self.formula) <= _MOST_STEPS_TO_DOUBLE
+        if divides_well and is_worth_it and math.prod(self.shape) >= _FEW_ELEMENTS:
             return 2 * lanes
         return min(lanes, 1 << (length - 1).bit_length())
 

@@ -22,6 +22,7 @@ from gradvalve.compiler.views import View
 LARGEST_TILED_MATRIX_BYTES = 256 * 1024
 
 _MANY_MATRICES = 8
+_ROWS_AHEAD = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,11 +149,13 @@ class _Generator:
             self._pack_left(at)
         whole, ragged = divmod(self.right.shape[-1], plan.panel_width)
         if whole:
-            for panel in self.builder.range(first_panel, smaller(last_panel, whole)):
-                self._emit_panel(at, panel * plan.panel_width, plan.panel_width)
+            last_whole = smaller(last_panel, whole)
+            for first in self.builder.range(first_panel, last_whole, plan.group):
+                count = 1 if plan.group == 1 else smaller(last_whole - first, plan.group)
+                self._emit_panels(at, first, count, plan.panel_width)
         if ragged:
             for _ in self.builder.range(larger(first_panel, whole), last_panel):
-                self._emit_panel(at, whole * plan.panel_width, ragged)
+                self._emit_panels(at, whole, 1, ragged)
 
     def _tiles(self, at: _Pass) -> Iterator[tuple[Index, int, Pointer]]:
         """The first row and the height of each tile of a chunk, and its packed left rows."""
@@ -175,53 +178,69 @@ class _Generator:
         )
 
     def _pack_left(self, at: _Pass) -> None:
+        """Copies the chunk tile by tile, reading it in the order of its memory."""
         builder, lanes = self.builder, self.plan.lanes
-        for row, height, pointer in self._tiles(at):
-            source, target = corner(self.left, *at.batch, row, at.start), self._packed_tile(pointer)
-            if source.strides[1] != 1:
-                # The lanes beyond the tile's height are overwritten by the next step.
-                wide = 1 << (height - 1).bit_length()
-                for step in builder.range_not_empty(0, at.depth):
-                    target.at(0, step).store(source.at(0, step).load(wide, height))
-                continue
-            whole = at.depth - at.depth % lanes
+        if self.left.strides[-1] != 1:
+            for step in builder.range_not_empty(0, at.depth):
+                for row, height, packed in self._tiles(at):
+                    top = self.left.at(*at.batch, row, at.start + step)
+                    # The lanes beyond the tile's height are overwritten by the next step.
+                    column = top.load(1 << (height - 1).bit_length(), height)
+                    self._packed_tile(packed).at(0, step).store(column)
+            return
+        whole = at.depth - at.depth % lanes
+        for row, height, packed in self._tiles(at):
+            source, target = corner(self.left, *at.batch, row, at.start), self._packed_tile(packed)
             for line in builder.range(height):
                 for step in builder.range(0, whole, lanes):
                     target.at(line, step).store(source.at(line, step).load(lanes))
                 for step in builder.range(whole, at.depth):
                     target.at(line, step).store(source.at(line, step).load())
 
-    def _emit_panel(self, at: _Pass, column: Index, width: int) -> None:
+    def _emit_panels(self, at: _Pass, first: Index, panels: Index, width: int) -> None:
+        """Emits a group of panels that are `width` columns wide."""
         plan = self.plan
         counts = [min(plan.lanes, width - start) for start in range(0, width, plan.lanes)]
-        right = corner(self.right, *at.batch, at.start, column)
         if plan.packs_right:
-            right = self._pack_right(right, at.depth, counts)
-        for row, height, packed in self._tiles(at):
-            if plan.packs_left:
-                left = self._packed_tile(packed)
+            source = corner(self.right, *at.batch, at.start, first * plan.panel_width)
+            self._pack_right(source, at.depth, panels, counts)
+        for panel in self.builder.range(panels):
+            column = (first + panel) * plan.panel_width
+            if plan.packs_right:
+                right = self._packed_panel(panel)
             else:
-                left = corner(self.left, *at.batch, row, at.start)
-            sums = self._sum_tile(left, right, at.depth, height, counts)
-            for line, vectors in enumerate(sums):
-                for position, (total, count) in enumerate(zip(vectors, counts, strict=True)):
-                    inside = (line, position * plan.lanes)
-                    self._finish(at, (row, column), inside, total, count)
+                right = corner(self.right, *at.batch, at.start, column)
+            for row, height, packed in self._tiles(at):
+                if plan.packs_left:
+                    left = self._packed_tile(packed)
+                else:
+                    left = corner(self.left, *at.batch, row, at.start)
+                sums = self._sum_tile(left, right, at.depth, height, counts)
+                for line, vectors in enumerate(sums):
+                    for position, (total, count) in enumerate(zip(vectors, counts, strict=True)):
+                        inside = (line, position * plan.lanes)
+                        self._finish(at, (row, column), inside, total, count)
 
-    def _pack_right(self, source: Operand, depth: Index, counts: list[int]) -> Operand:
-        lanes = self.plan.lanes
-        target = Operand(self.packed_right, (), (self.plan.panel_width, 1))
-        if source.strides[1] == 1:
-            for step in self.builder.range_not_empty(0, depth):
+    def _packed_panel(self, panel: Index) -> Operand:
+        pointer = self.packed_right + panel * self.plan.packed_panel_size
+        return Operand(pointer, (), (self.plan.panel_width, 1))
+
+    def _pack_right(self, source: Operand, depth: Index, panels: Index, counts: list[int]) -> None:
+        builder, lanes = self.builder, self.plan.lanes
+        if source.strides[1] != 1:
+            strip = min(lanes, 8)
+            for column, count in builder.vectors(sum(counts), strip):
+                strips = corner(source, 0, column), corner(self._packed_panel(0), 0, column)
+                copy_strip(builder, *strips, depth, count, strip)
+            return
+        for step in builder.range_not_empty(0, depth):
+            for panel in builder.range(panels):
                 for position, count in enumerate(counts):
-                    vector = source.at(step, position * lanes).load(lanes, count)
-                    target.at(step, position * lanes).store(vector)
-            return target
-        strip = min(lanes, 8)
-        for column, count in self.builder.vectors(sum(counts), strip):
-            strips = corner(source, 0, column), corner(target, 0, column)
-            copy_strip(self.builder, *strips, depth, count, strip)
-        return target
+                    start = source.at(step, panel * self.plan.panel_width) + position * lanes
+                    (start + _ROWS_AHEAD * source.strides[0]).prefetch()
+                    self._packed_panel(panel).at(step, position * lanes).store(
+                        start.load(lanes, count)
+                    )
 
     def _sum_tile(
         self, left: Operand, right: Operand, depth: Index, height: int, counts: list[int]
@@ -229,16 +248,26 @@ class _Generator:
         builder, lanes = self.builder, self.plan.lanes
         zero = builder.constant(type_of(self.dtype, lanes), 0)
         sums = [[builder.cell(zero) for _ in counts] for _ in range(height)]
+        # A masked load needs a register that the sums cannot spare. So a ragged last vector is
+        # loaded whole: from the padding of a packed panel, or else starting some columns early.
+        is_packed, has_room = self.plan.packs_right, self.right.shape[-1] >= lanes
+        early = [lanes - count if has_room and not is_packed else 0 for count in counts]
+        loaded = [lanes if has_room or is_packed else count for count in counts]
         for step in builder.range_not_empty(0, depth):
             vectors = [
-                right.at(step, position * lanes).load(lanes, count, right.strides[1])
-                for position, count in enumerate(counts)
+                right.at(step, position * lanes - early[position]).load(
+                    lanes, count, right.strides[1]
+                )
+                for position, count in enumerate(loaded)
             ]
             for line, cells in enumerate(sums):
                 element = left.at(line, step).load(lanes, stride=0)
                 for cell, vector in zip(cells, vectors, strict=True):
                     cell.value = element.multiply_add(vector, cell.value)
-        return [[cell.value for cell in cells] for cells in sums]
+        return [
+            [cell.value.rotated(shift) for cell, shift in zip(cells, early, strict=True)]
+            for cells in sums
+        ]
 
     def _finish(
         self, at: _Pass, tile: Sequence[Index], inside: Sequence[int], total: Value, count: int

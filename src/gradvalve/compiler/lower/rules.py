@@ -50,8 +50,8 @@ def _matmul(lowering: Lowering, term: Term, left: View, right: View) -> View:
     result, mode = lowering.result(term)
     *stack, _, _ = term.shape
     axes = [axis for axis, length in enumerate(term.shape) if length != 1]
-    views = (v.broadcast((*stack, *v.shape[-2:])).transposed(axes) for v in (left, right, result))
-    lowering.items.append(plain_product(*views, mode=mode))
+    left, right = (v.broadcast((*stack, *v.shape[-2:])).transposed(axes) for v in (left, right))
+    lowering.items.append(plain_product(left, right, result.transposed(axes), mode))
     return result
 
 
@@ -146,7 +146,8 @@ def has_rule(term: Term) -> bool:
         keeps_dtype = term.dtype == first.dtype or term.dtype.kind == "b"
         return agree and keeps_dtype and first.dtype.kind in ELEMENTWISE[term.op].kinds
     if term.op in ("max", "min", "argmax", "argmin"):
-        return term.inputs[0].size > 0  # NumPy has the error for an empty one.
+        # NumPy has the error for a reduction over an empty axis.
+        return term.inputs[0].shape.count(0) == term.shape.count(0)
     if term.op == "matmul":
         return term.dtype.kind != "b"
     return True

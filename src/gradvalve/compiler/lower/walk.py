@@ -43,14 +43,14 @@ def late_terms(computation: Simplified) -> set[Term]:
             assigning.add(term := term.inputs[0])
     late: set[Term] = set()
     for term in terms:
-        if term.inputs and term not in early:
-            if term in assigning or not late.isdisjoint(term.inputs):
-                late.add(term)
+        follows = term in assigning or not late.isdisjoint(term.inputs)
+        if follows and term.inputs and term not in early:
+            late.add(term)
     return late
 
 
 def _sums_in_place(computation: Simplified, terms: list[Term]) -> dict[Term, Term]:
-    """Maps the parts of each sum of reductions, such as a shared weight's gradient, to the whole."""
+    """Maps each part of a sum of reductions, such as a shared weight's gradient, to the whole."""
     uses = collections.Counter(source for term in terms for source in term.inputs)
     uses.update([*computation.outputs, *computation.updates.values()])
     reductions: set[Term] = set()

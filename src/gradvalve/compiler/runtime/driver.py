@@ -6,11 +6,11 @@ and its records refer to each other by their offsets in it:
     segment  the number of arrays, the number of stages, then each stage
     stage    the number of shares, then each share
     share    the number of jobs, then for each: first call, end of calls, first block, end of blocks
-    call     the function, the number of arguments, then for each: slot, offset, block step, share step
+    call     the function, the number of arguments, then for each: slot, offset, and two steps
 
-An argument is the address in its slot plus the offset and the steps. The slots are at the start of
-the arena, and are filled from a tuple of arrays by reading NumPy's objects directly, which costs a
-nanosecond an array where Python would take a microsecond.
+An argument is the address in its slot plus the offset, one step for each block and the other for
+each share. The slots are at the start of the arena, and are filled from a tuple of arrays by
+reading NumPy's objects directly, where asking from Python would take a microsecond an array.
 
 Each worker thread has a mailbox. The caller offers it one share, does the first itself, takes back
 any offer that is still open, and waits for the rest. So a worker that is asleep, descheduled or
@@ -134,7 +134,7 @@ def _define_work(module: Module) -> None:
         attempts.value += 1
         _wait_a_little(builder, attempts.value)
         with builder.when(attempts.value > _SPINS + _YIELDS):
-            # The caller offers and then looks at `asleep`; this does the reverse. One sees the other.
+            # The caller offers, then reads `asleep`; this does the reverse. One sees the other.
             _system(builder, "pthread_mutex_lock", mutex)
             asleep.store_atomic(1)
             with builder.when(state.load_atomic().differs(_OFFERED)), builder.repeat() as again:
@@ -179,7 +179,8 @@ def _share_out(
 
 def _fill_slots(builder: Builder, arrays: Pointer, count: Value) -> Pointer:
     def field(array: Pointer, name: str, dtype: type = np.int64) -> Value:
-        return (array + getattr(_ArrayObject, name).offset).to(dtype).load()
+        offset: int = getattr(_ArrayObject, name).offset
+        return (array + offset).to(dtype).load()
 
     items = (arrays + tuple.__basicsize__).to(np.int64)
     slots = Pointer.at(field(Pointer.at(items[0], np.uint8), "data"), np.int64)

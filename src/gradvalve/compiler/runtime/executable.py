@@ -10,6 +10,7 @@ from gradvalve.compiler.codegen.values import INDEX
 from gradvalve.compiler.kernels.kernel import Frame
 from gradvalve.compiler.runtime.pool import COMPILING
 from gradvalve.compiler.runtime.table import Function, Table
+from gradvalve.typing import Array
 
 
 def emit_module(functions: list[Function], target: Target, careful: bool) -> Module:
@@ -40,7 +41,7 @@ class Executable:
 
     def __init__(self, table: Table, target: Target, fast: "Executable | None" = None) -> None:
         self._fast = fast
-        self._words = np.array(table.words, np.int64) if fast is None else fast._words.copy()
+        self._words: Array = np.array(table.words if fast is None else fast._words, np.int64)
         functions = [
             function
             for function in table.functions.values()
@@ -52,4 +53,3 @@ class Executable:
         for position, function in enumerate(functions):
             self._words[function.words] = self._code.addresses[f"kernel{position}"]
         self.address: int = self._words.ctypes.data
-        self.code_bytes = self._code.size

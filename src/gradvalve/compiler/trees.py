@@ -1,0 +1,80 @@
+"""Taking apart and rebuilding trees whose structure is known, faster than `tree.py` can.
+
+A training loop passes the same structures at every step, and walking them in general would cost a
+tenth of a small step. So the walk is planned once, as a flat list or as nested closures.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gradvalve.containers import LIST, TUPLE, Container
+from gradvalve.tree import Structure
+from gradvalve.typing import Tree
+
+_Builder = Callable[[list[Any]], Any]
+
+
+class Matcher:
+    """Recognises the trees that have one structure, and leaves of the same types as some others."""
+
+    def __init__(self, structure: Structure, leaves: Sequence[Any]) -> None:
+        # Each container appends its children to one list, and the leaves are then picked from it.
+        self._plan: list[tuple[int, type, int, Container | None, Any]] = []
+        self._places: list[int] = []
+        self._types = list(map(type, leaves))
+        self._count = 1
+        self._visit(structure.node, 0)
+
+    def _visit(self, node: Any, place: int) -> None:
+        if node is None:
+            self._places.append(place)
+            return
+        container, layout, children = node
+        opener = None if container is LIST or container is TUPLE else container
+        self._plan.append((place, container.kind, len(children), opener, layout))
+        first, self._count = self._count, self._count + len(children)
+        for offset, child in enumerate(children):
+            self._visit(child, first + offset)
+
+    def leaves_of(self, tree: Tree) -> list[Any] | None:
+        """The leaves of `tree`, or None if it does not match."""
+        nodes = [tree]
+        for place, kind, length, opener, layout in self._plan:
+            children = nodes[place]
+            if type(children) is not kind:
+                return None
+            if opener is not None:
+                children, found = opener.open(children)
+                if found != layout:
+                    return None
+                children = list(children)
+            if len(children) != length:
+                return None
+            nodes += children
+        leaves = [nodes[place] for place in self._places]
+        return leaves if list(map(type, leaves)) == self._types else None
+
+
+def builder_of(structure: Structure) -> _Builder:
+    """A function that does what `structure.unflatten` does."""
+    return _builder(structure, itertools.count())
+
+
+def _builder(structure: Structure, positions: Iterator[int]) -> _Builder:
+    if structure.node is None:
+        return operator.itemgetter(next(positions))
+    container, layout, nodes = structure.node
+    children = [child for _, child in structure.children()]
+    direct = getattr(container, "leaf_builder", None)
+    build = direct(layout, children[0]) if direct and len(children) == 1 else None
+    if build is None and not any(nodes):
+        is_plain = container is LIST or container is TUPLE
+        build = container.kind if is_plain else lambda leaves: container.rebuild(layout, leaves)
+    if build is None:
+        parts = [_builder(child, positions) for child in children]
+        return lambda leaves: container.rebuild(layout, [part(leaves) for part in parts])
+    own = list(itertools.islice(positions, structure.size))
+    run = slice(own[0], own[-1] + 1) if own else slice(0)
+    return lambda leaves: build(leaves[run])
