@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gradvalve.autodiff.checks import require
 from gradvalve.autodiff.dispatch import implements, unsupported
 from gradvalve.autodiff.dtypes import FLOAT64
 from gradvalve.autodiff.methods import ArrayMethods
+from gradvalve.autodiff.numpy_api.conditions import require_all
 from gradvalve.autodiff.numpy_api.operands import (
     converted,
     copied,
@@ -145,7 +145,7 @@ def geomspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Array:
     first, last = (cast(end, FLOAT64) for end in _ends(operand(start), operand(stop)))
-    require(np.all((first != 0) & (last != 0)), ValueError, "np.geomspace: an end is zero")
+    require_all((first != 0) & (last != 0), ValueError, "np.geomspace: an end is zero")
     sign = np.sign(first)
     points = sign * 10.0 ** linspace(np.log10(first * sign), np.log10(last * sign), num, endpoint)
     if endpoint and num > 1:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gradvalve.autodiff.checks import require
 from gradvalve.autodiff.dispatch import implements
 from gradvalve.autodiff.dtypes import FLOAT64, INDEX
+from gradvalve.autodiff.numpy_api.conditions import require_all
 from gradvalve.autodiff.numpy_api.creation import linspace
 from gradvalve.autodiff.numpy_api.operands import (
     converted,
@@ -56,7 +56,7 @@ def _edges(x: Array, bins: Any, limits: Any, caller: str) -> Array:
         edges = operand(bins)
         if edges.ndim != 1:
             raise ValueError(f"{caller}: the edges have shape {edges.shape}, not one axis")
-        require(np.all(edges[1:] >= edges[:-1]), ValueError, f"{caller}: the edges must rise")
+        require_all(edges[1:] >= edges[:-1], ValueError, f"{caller}: the edges must rise")
         return copied(edges)
     if operator.index(bins) < 1:
         raise ValueError(f"{caller}: the number of bins must be positive, not {bins}")
@@ -65,7 +65,7 @@ def _edges(x: Array, bins: Any, limits: Any, caller: str) -> Array:
         limits = (np.min(x), np.max(x)) if x.size else (0.0, 1.0)
     low, high = (converted(each, x.dtype) for each in limits)
     is_valid = np.isfinite(low) & np.isfinite(high) & (low <= high)
-    require(is_valid, ValueError, f"{caller}: the range must be finite, and must not fall")
+    require_all(is_valid, ValueError, f"{caller}: the range must be finite, and must not fall")
     margin = cast(low == high, x.dtype) / 2
     return linspace(low - margin, high + margin, operator.index(bins) + 1)
 

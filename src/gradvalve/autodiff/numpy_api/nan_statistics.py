@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gradvalve.autodiff.checks import require
 from gradvalve.autodiff.dispatch import implements
 from gradvalve.autodiff.dtypes import is_floating
 from gradvalve.autodiff.numpy_api import cumulative, reductions
+from gradvalve.autodiff.numpy_api.conditions import require_all
 from gradvalve.autodiff.numpy_api.operands import converted, operand
 from gradvalve.autodiff.ops import elementwise
 from gradvalve.typing import Array
@@ -77,8 +77,8 @@ def _implement_position(function: Any, position: Reduction, beaten: float) -> No
     @implements(function)
     def position_among_present(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:
         x = operand(a)
-        has_any = np.all(reductions.any_(_present(x, True), axis))
-        require(has_any, ValueError, f"np.{function.__name__}: a slice holds only NaN")
+        has_any = reductions.any_(_present(x, True), axis)
+        require_all(has_any, ValueError, f"np.{function.__name__}: a slice holds only NaN")
         return position(_filled(x, beaten), axis, keepdims=keepdims)
 
 

@@ -11,6 +11,7 @@ from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.methods import ArrayMethods
 from gradvalve.autodiff.op import Op
 from gradvalve.autodiff.ops.layout import cast, reshaped
+from gradvalve.autodiff.scipy_operators import is_matrix
 from gradvalve.autodiff.tensor import Number, Tensor, assignable, contents, snapshot
 from gradvalve.autodiff.variable import Variable
 from gradvalve.typing import Array
@@ -38,6 +39,8 @@ def operand(x: Any) -> Array:
     if kind is not np.ndarray and not isinstance(x, np.generic):
         if holds_traced(x):
             return RULES[np.stack](x)
+        if is_matrix(x):
+            raise unsupported("A sparse matrix in a NumPy function (its own operators, as @, work)")
         if isinstance(x, np.ma.MaskedArray | np.matrix):
             raise unsupported(f"{kind.__name__}, whose arithmetic is not an array's,")
         x = np.asarray(x)
@@ -104,17 +107,17 @@ def floating(x: Any) -> Array:
 
 
 @functools.cache
-def _loop_dtypes(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
-    return ufunc.resolve_dtypes((*kinds, *(None,) * ufunc.nout))[: ufunc.nin]
+def _loop_dtypes(ufunc: np.ufunc, kinds: tuple[Any, ...], dtype: Any) -> tuple[DType, ...]:
+    signature = (None,) * ufunc.nin + (dtype,) * ufunc.nout
+    return ufunc.resolve_dtypes((*kinds, *(None,) * ufunc.nout), signature=signature)[: ufunc.nin]
 
 
 def ufunc_operands(ufunc: np.ufunc, values: Sequence[Any], dtype: Any = None) -> list[Array]:
     """`values` as operands of the dtypes that `ufunc` computes in."""
-    if dtype is not None:
-        values = [converted(value, np.dtype(dtype)) for value in values]
     read = _read(values)
     kinds = tuple(_WEAK_KINDS.get(type(value)) or value.dtype for value in read)
-    return list(map(converted, read, _loop_dtypes(ufunc, kinds)))
+    wanted = None if dtype is None else np.dtype(dtype)
+    return list(map(converted, read, _loop_dtypes(ufunc, kinds, wanted)))
 
 
 def implement_ufunc(ufunc: np.ufunc, function: Op | Callable[..., Array]) -> Callable[..., Array]:

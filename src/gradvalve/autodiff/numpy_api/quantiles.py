@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gradvalve.autodiff.checks import require
 from gradvalve.autodiff.dispatch import implements
 from gradvalve.autodiff.dtypes import FLOAT64, INDEX, DType, is_floating
+from gradvalve.autodiff.numpy_api.conditions import require_all
 from gradvalve.autodiff.numpy_api.operands import converted, copied, flattened, floating, operand
 from gradvalve.autodiff.numpy_api.reductions import merged_last, reduced_axes, without_axes
 from gradvalve.autodiff.numpy_api.selection import take_along_axis
@@ -119,20 +119,20 @@ def _implement_quantile(function: Any, whole: int, *, skips_nan: bool) -> None:
     ) -> Array:
         x, levels = operand(a), operand(q)
         # NumPy checks the method, and its versions differ on the dtype.
-        model = 0.5 if is_number(q) else np.zeros((1,) * levels.ndim, floating(levels).dtype)
+        zero = np.zeros((1,) * levels.ndim, levels.dtype)
+        model = zero.item() if is_number(q) else zero
         dtype = function(np.ones(2, x.dtype), model, method=method).dtype
         shares = flattened(converted(levels, FLOAT64)) / whole
         is_valid = (shares >= 0) & (shares <= 1)
-        is_checked = require(np.all(is_valid), ValueError, f"{name}: q must lie in [0, {whole}]")
+        require_all(is_valid, ValueError, f"{name}: q must lie in [0, {whole}]")
         shares = np.where(is_valid, shares, 0)
         axes = reduced_axes(x, axis)
         ranked = _Ranked(x, axes, skips_nan=skips_nan)
         if method in _WHOLE_PLACES:
             out = ranked.at(_WHOLE_PLACES[method](ranked.count, shares))
         else:
-            out = ranked.between(_PLACES[method](ranked.count, shares), dtype)
-        if not is_checked and is_floating(out.dtype):
-            out = np.where(is_valid, out, np.nan)
+            places = _PLACES[method](ranked.count, shares)
+            out = cast(ranked.between(places, dtype if is_floating(dtype) else FLOAT64), dtype)
         kept = reduced_shape(x.shape, axes) if keepdims else out.shape[:-1]
         return copied(reshaped(moved_axis(out, out.ndim - 1, 0), levels.shape + kept))
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gradvalve.autodiff.checks import require
 from gradvalve.autodiff.dispatch import implements, unsupported
 from gradvalve.autodiff.dtypes import BOOL, INDEX
+from gradvalve.autodiff.numpy_api.conditions import require_all
 from gradvalve.autodiff.numpy_api.indexing import assigned, getitem
 from gradvalve.autodiff.numpy_api.operands import (
     copied,
@@ -98,9 +98,8 @@ def choose(a: Any, choices: Any, *, mode: str = "raise") -> Array:
     shape = np.broadcast_shapes(chosen.shape, *(option.shape for option in options))
     stacked = np.stack([broadcast(option, shape) for option in options])
     is_valid = (chosen >= 0) & (chosen < len(options))
-    if not require(np.all(is_valid), ValueError, "np.choose: an entry names no choice"):
-        # A batch cannot be checked here, so a negative entry is moved to where a gather rejects it.
-        chosen = np.where(is_valid, chosen, len(options))
+    require_all(is_valid, ValueError, "np.choose: an entry names no choice")
+    chosen = np.where(is_valid, chosen, 0)
     return copied(getitem(stacked, (chosen, *np.ix_(*map(np.arange, shape)))))
 
 

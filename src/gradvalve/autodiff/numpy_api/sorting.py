@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
-from gradvalve.autodiff.checks import require
 from gradvalve.autodiff.dispatch import implements
 from gradvalve.autodiff.dtypes import BOOL, INDEX
+from gradvalve.autodiff.numpy_api.conditions import require_all
 from gradvalve.autodiff.numpy_api.operands import flattened, operand, promoted
 from gradvalve.autodiff.numpy_api.selection import (
     as_indices,
@@ -31,7 +32,8 @@ def argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = No
 @implements(np.sort)
 def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
     """Every `kind` gives the same values, so NumPy only checks it."""
-    x, axis = with_axis(a, axis)
+    x = flattened(a) if axis is None else operand(a)
+    axis = normalize_axis_index(axis or 0, x.ndim)
     np.empty(0).sort(kind=kind, stable=stable)
     return take_along_axis(x, sorting.argsort(x, axis=axis, kind="stable"), axis)
 
@@ -88,7 +90,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Array:
     edges, side = operand(bins), "left" if right else "right"
     rises = np.all(edges[1:] >= edges[:-1])
     is_monotonic = rises | np.all(edges[1:] <= edges[:-1])
-    require(is_monotonic, ValueError, "np.digitize: the bins must rise or fall monotonically")
+    require_all(is_monotonic, ValueError, "np.digitize: the bins must rise or fall monotonically")
     found = searchsorted(np.where(rises, edges, edges[::-1]), x, side)
     return np.where(rises, found, edges.size - found)
 
@@ -126,8 +128,8 @@ def _flat_steps(shape: tuple[int, ...], order: str, caller: str) -> list[int]:
 @implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Array, ...]:
     flat, lengths = as_indices(indices, "np.unravel_index"), as_shape(shape)
-    is_inside = np.all((flat >= 0) & (flat < np.prod(lengths)))
-    require(is_inside, ValueError, f"np.unravel_index: an index is outside shape {lengths}")
+    is_inside = (flat >= 0) & (flat < np.prod(lengths))
+    require_all(is_inside, ValueError, f"np.unravel_index: an index is outside shape {lengths}")
     steps = _flat_steps(lengths, order, "np.unravel_index")
     return tuple(flat // step % length for step, length in zip(steps, lengths, strict=True))
 
@@ -140,8 +142,8 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: s
     flat = INDEX.type(0)
     for given, length, step, each in zip(multi_index, lengths, steps, modes, strict=True):
         index = within_bounds(as_indices(given, caller), length, each, caller)
-        is_inside = np.all((index >= 0) & (index < length))
-        require(is_inside, ValueError, f"{caller}: an index is outside shape {lengths}")
+        is_inside = (index >= 0) & (index < length)
+        require_all(is_inside, ValueError, f"{caller}: an index is outside shape {lengths}")
         flat = flat + index * step
     return flat
 

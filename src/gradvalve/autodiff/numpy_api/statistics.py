@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gradvalve.autodiff.checks import require
 from gradvalve.autodiff.dispatch import implements
 from gradvalve.autodiff.dtypes import FLOAT64
+from gradvalve.autodiff.numpy_api.conditions import require_all
 from gradvalve.autodiff.numpy_api.operands import converted, copied, operand, result_dtype
 from gradvalve.autodiff.numpy_api.shaping import with_rank
 from gradvalve.autodiff.ops.layout import broadcast, cast, reshaped
@@ -47,7 +47,7 @@ def average(
         given = _aligned_weights(operand(weights), x, axis)
         dtype = result_dtype(x, given, *([FLOAT64.type(0)] if x.dtype.kind in "biu" else []))
         total = np.sum(cast(given, dtype), axis, keepdims=keepdims)
-        require(np.all(total != 0), ZeroDivisionError, "np.average: the weights sum to zero")
+        require_all(total != 0, ZeroDivisionError, "np.average: the weights sum to zero")
         mean = np.sum(cast(x, dtype) * cast(given, dtype), axis, keepdims=keepdims) / total
     return (mean, copied(broadcast(total, mean.shape))) if returned else mean
 
@@ -65,7 +65,7 @@ def _observation_weights(weights: Any, count: int, name: str) -> Array:
     given = converted(weights, FLOAT64)
     if given.shape != (count,):
         raise RuntimeError(f"np.cov: {name} has shape {given.shape}, for {count} observations")
-    require(np.all(given >= 0), ValueError, f"np.cov: {name} must not be negative")
+    require_all(given >= 0, ValueError, f"np.cov: {name} must not be negative")
     return given
 
 
@@ -98,9 +98,7 @@ def cov(
         repeats = trust = np.ones(count)
         if fweights is not None:
             repeats = _observation_weights(fweights, count, "fweights")
-            require(
-                np.all(repeats == np.rint(repeats)), TypeError, "np.cov: fweights must be whole"
-            )
+            require_all(repeats == np.rint(repeats), TypeError, "np.cov: fweights must be whole")
         if aweights is not None:
             trust = _observation_weights(aweights, count, "aweights")
         weights = repeats * trust

@@ -16,13 +16,20 @@ from gradvalve.autodiff.dispatch import RULES, implements
 from gradvalve.autodiff.dtypes import summing_dtype
 from gradvalve.autodiff.numpy_api import cumulative, reductions
 from gradvalve.autodiff.numpy_api.indexing import assigned, getitem
-from gradvalve.autodiff.numpy_api.operands import converted, copied, flattened, known, operand
+from gradvalve.autodiff.numpy_api.operands import (
+    converted,
+    copied,
+    flattened,
+    known,
+    operand,
+    result_dtype,
+)
 from gradvalve.autodiff.numpy_api.reductions import merged_last, reduced_axes, without_axes
 from gradvalve.autodiff.numpy_api.shaping import broadcast_to
 from gradvalve.autodiff.numpy_api.writing import store, writes
 from gradvalve.autodiff.ops import layout, scans
-from gradvalve.autodiff.ops.indexing import scatter_add
-from gradvalve.autodiff.ops.layout import broadcast, cast, reshaped
+from gradvalve.autodiff.ops.indexing import gather, scatter_add, zeros
+from gradvalve.autodiff.ops.layout import broadcast, cast, moved_axis, reshaped
 from gradvalve.autodiff.ops.reductions import reduced_shape
 from gradvalve.autodiff.ops.scans import part
 from gradvalve.autodiff.ops.valves import stop_gradient, straight_through
@@ -124,6 +131,8 @@ def _running_extreme(ufunc: np.ufunc, x: Array, axis: int) -> Array:
 @implements("ufunc.accumulate")
 def _accumulate(ufunc: np.ufunc, array: Any, axis: int = 0, dtype: Any = None) -> Array:
     x = _in_reducing_dtype(ufunc, array, dtype)
+    if not x.shape:
+        raise TypeError(f"np.{ufunc.__name__}.accumulate: a scalar has no axis to run along")
     axis = normalize_axis_index(axis, x.ndim)
     if ufunc in (np.add, np.multiply):
         return (reductions.cumsum if ufunc is np.add else cumulative.cumprod)(x, axis, x.dtype)
@@ -139,6 +148,13 @@ def _accumulate(ufunc: np.ufunc, array: Any, axis: int = 0, dtype: Any = None) -
     return layout.concatenate(*totals, axis=axis)
 
 
+def _sums_of_rows(x: Array, groups: list[Array]) -> Array:
+    """The sum of each group of rows, at the cost of two ops however many groups there are."""
+    owners = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    rows = cast(gather(x, np.concatenate(groups)), summing_dtype(x.dtype))
+    return cast(scatter_add(zeros((len(groups), *x.shape[1:]), rows.dtype), rows, owners), x.dtype)
+
+
 @implements("ufunc.reduceat")
 def _reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: int = 0, dtype: Any = None) -> Array:
     name = f"np.{ufunc.__name__}.reduceat"
@@ -148,12 +164,19 @@ def _reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: int = 0, dtype: A
     starts = list(map(operator.index, known(indices, f"The indices of {name}")))
     if not all(0 <= start < length for start in starts):
         raise IndexError(f"{name}: the indices must lie within the axis, of length {length}")
+    stops = [*starts[1:], length]
+    if ufunc is np.add and starts:
+        spans = [
+            np.arange(start, max(stop, start + 1))
+            for start, stop in zip(starts, stops, strict=True)
+        ]
+        return moved_axis(_sums_of_rows(moved_axis(x, axis, 0), spans), 0, axis)
     totals = [
         # Unlike `reduce`, this never brings in the ufunc's identity.
         _reduce(ufunc, part(x, axis, start, stop), axis, x.dtype, keepdims=True)
         if stop > start + 1
         else part(x, axis, start, start + 1)
-        for start, stop in zip(starts, [*starts[1:], length], strict=False)
+        for start, stop in zip(starts, stops, strict=False)
     ]
     return layout.concatenate(part(x, axis, 0, 0), *totals, axis=axis)
 
@@ -170,7 +193,8 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, /, *others: Any) -> None:
     if len(others) != ufunc.nin - 1:
         raise ValueError(f"{name} takes an array, indices and {ufunc.nin - 1} more operands")
     x = private(operand(a))
-    is_linear = ufunc in (np.add, np.subtract) and x.dtype.kind == "f"
+    is_linear = ufunc in (np.add, np.subtract) and x.dtype.kind in "fiu"
+    is_linear = is_linear and np.can_cast(result_dtype(x, *others), x.dtype, "same_kind")
     if is_linear and getattr(indices, "dtype", None) == np.int64 and x.shape:
         # Whole rows, as in a sum by segments, need no table of every element's position.
         table, positions = x, operand(indices)
