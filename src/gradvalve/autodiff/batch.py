@@ -54,6 +54,7 @@ class BatchTrace(Trace):
         whole = replace(
             custom,
             function=function,
+            takes_rows=False,
             vjp=mapped_rule(custom.vjp, forward=False),
             jvp=mapped_rule(custom.jvp, forward=True),
         )

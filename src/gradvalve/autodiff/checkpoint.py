@@ -11,6 +11,7 @@ from gradvalve.autodiff.op import Params, Protect
 from gradvalve.autodiff.ops.layout import barrier
 from gradvalve.autodiff.record import Heads, Record
 from gradvalve.autodiff.tensor import Tensor, known_contents
+from gradvalve.sparse import RowSparse
 from gradvalve.typing import Array
 
 
@@ -63,7 +64,8 @@ class Region:
     def restore(self, step: int, head: Array) -> Any:
         """What the op of `step` would have kept. Each is handed out once, and so freed."""
         if step not in self._replayed:
-            self._replay(step, next(iter(head.values())) if isinstance(head, Heads) else head)
+            head = next(iter(head.values())) if isinstance(head, Heads) else head
+            self._replay(step, head.values if type(head) is RowSparse else head)
         return self._replayed.pop(step)
 
     def _replay(self, last_step: int, head: Array) -> None:

@@ -33,6 +33,8 @@ class Custom:
     jvp: CustomRule | None = None
     keeps_values: bool = True
     """If false, `vjp` is given empty lists for `outs` and `args`, and the sweep keeps nothing."""
+    takes_rows: bool = False
+    """Whether `vjp` takes a head that touches few rows as a `RowSparse`, and may give one."""
 
     def __call__(self, args: Sequence[Array]) -> Arrays:
         trace = newest_trace(args)

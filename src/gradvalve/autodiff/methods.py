@@ -16,6 +16,7 @@ import numpy as np
 
 from gradvalve.autodiff.dispatch import RULES, Rule, call_rule, special_name, unsupported
 from gradvalve.autodiff.dtypes import DType
+from gradvalve.autodiff.scipy_operators import defers_to_operand, is_matrix
 from gradvalve.autodiff.trace import open_traces
 from gradvalve.errors import TraceError
 from gradvalve.sparse import RowSparse
@@ -66,8 +67,12 @@ WRITING_RULES: set[Rule] = set()
 
 def _binary(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[Any, Any], Array]:
     def method(self: ArrayMethods, other: Any) -> Array:
-        if not isinstance(other, _OPERAND_TYPES) and _defers_to(other, ufunc):
-            return NotImplemented
+        if not isinstance(other, _OPERAND_TYPES):
+            if _defers_to(other, ufunc):
+                return NotImplemented
+            if is_matrix(other):
+                pair = (other, self) if reflected else (self, other)
+                return RULES["sparse_operator"](ufunc, *pair)
         rule = RULES.get(ufunc, ufunc)
         result = rule(other, self) if reflected else rule(self, other)
         if self._weak and (type(other) in (float, int, bool) or getattr(other, "_weak", False)):
@@ -162,6 +167,8 @@ class ArrayMethods:
         return np.empty(0).__dlpack_device__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if defers_to_operand():
+            return np.empty((), object)
         value = self._converted("Conversion to a NumPy array (np.asarray, np.array, assignment)")
         return np.array(value, dtype=dtype, copy=copy is not False)
 

@@ -11,10 +11,11 @@ from gradvalve.autodiff.checkpoint import Deferred, Region
 from gradvalve.autodiff.custom import Arrays, Custom
 from gradvalve.autodiff.dtypes import BOOL, is_floating
 from gradvalve.autodiff.op import Op, Params, Protect, protected
-from gradvalve.autodiff.record import Heads, Record, leaf
+from gradvalve.autodiff.record import Heads, Record, Rows, leaf
 from gradvalve.autodiff.tensor import Tensor, private, snapshot
 from gradvalve.autodiff.trace import Trace
 from gradvalve.locations import user_location
+from gradvalve.sparse import RowSparse
 from gradvalve.typing import Array
 
 _WORTH_SHARING_BYTES = 1 << 14
@@ -26,6 +27,7 @@ class _CustomCall:
     def __init__(self, custom: Custom, output_count: int, trace: Trace) -> None:
         self.name = custom.name
         self.custom = custom
+        self.takes_rows = custom.takes_rows
         self.output_count = output_count
         self.trace = trace
 
@@ -43,7 +45,11 @@ class _CustomCall:
         ordered = [heads.get(position) for position in range(self.output_count)]
         gradients = self.custom.pull(ordered, *kept)
         # A rule that reads a parameter during a collector's sweep means its value.
-        return [self.trace.stripped(gradient) for gradient in gradients]
+        stripped = self.trace.stripped
+        return [
+            Rows([(g.indices, stripped(g.values))]) if type(g) is RowSparse else stripped(g)
+            for g in gradients
+        ]
 
 
 class _CustomOutput:

@@ -4,7 +4,7 @@ Broadcast axes are summed and the dtype is restored here, once, so that no rule 
 """
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,13 @@ from gradvalve.autodiff.checkpoint import Deferred
 from gradvalve.autodiff.kinds import Linear
 from gradvalve.autodiff.ops import valves
 from gradvalve.autodiff.ops.elementwise import add, chain
-from gradvalve.autodiff.ops.indexing import scatter_add, zeros
+from gradvalve.autodiff.ops.indexing import gather, scatter_add, zeros
 from gradvalve.autodiff.ops.layout import astype, cast
 from gradvalve.autodiff.ops.reductions import sum_to
 from gradvalve.autodiff.record import Heads, Record, Rows
 from gradvalve.autodiff.tensor import Tensor
 from gradvalve.errors import TraceError
+from gradvalve.sparse import RowSparse
 from gradvalve.typing import Array
 
 
@@ -107,15 +108,15 @@ class _Sweep:
         head = self.totals.pop(record)
         if type(kept) is Deferred:
             kept = kept.region.restore(kept.step, head.joined()[1] if type(head) is Rows else head)
+        gradients = None
         if type(head) is Rows:
-            passed = _through_valve(record, head, kept)
-            if passed is not None and parents[0] is not None:
-                self.add(parents[0], passed)
-                return
-            head = _added_rows(None, head, record)
+            gradients = _through_valve(record, head, kept)
+            if gradients is None:
+                head = _added_rows(None, head, record)
         elif type(op) is Linear and self._added_in_place(record, parents[0], head, kept):
             return
-        gradients = op.pull(head, kept, parents, record.params)
+        if gradients is None:
+            gradients = op.pull(head, kept, parents, record.params)
         for position, gradient in enumerate(gradients):
             if gradient is not None and (parent := parents[position]) is not None:
                 self.add(parent, gradient)
@@ -131,12 +132,21 @@ class _WatchedSweep(_Sweep):
                 require_finite(self.totals.get(parent), record)
 
 
-def _through_valve(record: Record, rows: Rows, kept: Any) -> Rows | None:
-    """A sparse gradient after a cast or a uniform scale. Any other op needs it dense."""
+def _through_valve(record: Record, rows: Rows, kept: Any) -> Sequence[Any] | None:
+    """The gradients that a cast or a valve makes of a sparse head. Any other op needs it dense."""
     if record.op is astype:
-        return rows
-    if record.op is valves.scale_gradient and not kept[1].shape:
-        return Rows([(ids, chain(values, kept[1])) for ids, values in rows.pieces])
+        return [rows]
+    if record.op is valves.straight_through:
+        return [None, rows]
+    if record.op is valves.scale_gradient:
+        ids, values = rows.joined()
+        scale = kept[1]
+        if len(scale.shape) == len(record.shape) and scale.shape[0] != 1:
+            scale = gather(scale, ids)
+        return [Rows([(ids, chain(values, scale))])]
+    source = record.parents[0] if record.parents else None
+    if source is not None and getattr(source.op, "takes_rows", False):
+        return [Heads({kept: RowSparse.unchecked(*rows.joined(), record.shape)})]
     return None
 
 

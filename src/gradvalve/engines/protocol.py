@@ -362,6 +362,13 @@ class Engine(ABC):
             "gradient. Make it dense first."
         )
 
+    def aligned(self, derivative: Array, like: Array) -> Array:
+        """Return a head or tangent for `like` as the transforms take it.
+
+        That is dense, unless the engine takes a sparse one for an array in its own sparse format.
+        """
+        return self.to_dense(derivative)
+
     def to_dense(self, gradient: Array) -> Array:
         """Return a gradient as a dense array."""
         return gradient.to_dense() if isinstance(gradient, RowSparse) else gradient

@@ -10,8 +10,9 @@ import numpy as np
 from gradvalve.engines import engine_of_leaf
 from gradvalve.engines.protocol import Arrays, Engine
 from gradvalve.errors import NotDifferentiableError, StructureError
-from gradvalve.gradients.operands import Place, Role, conform, describe, shape_of
-from gradvalve.gradients.packing import Frame, engine_of_call, take_arrays, take_results
+from gradvalve.gradients.arithmetic import zeros_for
+from gradvalve.gradients.operands import Place, Role, conform, describe
+from gradvalve.gradients.packing import Frame, engine_of_call, take_arguments, take_results
 from gradvalve.gradients.transforms import named_after
 from gradvalve.tree import flatten, flatten_arrays, flatten_like, map_leaves
 from gradvalve.typing import Array, Tree
@@ -52,7 +53,7 @@ def custom_gradient(
         engine = engine_of_call(args)
         if engine is None:
             return fn(*args, **kwargs)
-        arrays, frame = take_arrays(engine, args)
+        arrays, frame = take_arguments(engine, args)
         call = _Call(engine, frame, kwargs, name)
         outputs = engine.custom_gradient(
             lambda inputs: call.forward(fn, inputs),
@@ -142,9 +143,9 @@ class _Call:
 
     def _dense(self, derivative: Any, like: Array, role: Role) -> Array:
         if derivative is None:
-            return self.engine.zeros(shape_of(like), like)
+            return self.engine.aligned(zeros_for(self.engine, like), like)
         derivative = self._adopt(derivative, like)
-        return self.engine.to_dense(conform(self.engine, derivative, like, self.name, role))
+        return self.engine.aligned(conform(self.engine, derivative, like, self.name, role), like)
 
     def _adopt(self, leaf: Any, like: Array) -> Any:
         """Bring what an opaque routine computed in NumPy back to the engine of its arguments."""

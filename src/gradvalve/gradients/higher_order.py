@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, Protocol
 
 from gradvalve.engines.protocol import Arrays, Engine
 from gradvalve.errors import StructureError
+from gradvalve.gradients.arithmetic import map_values, zeros_for
 from gradvalve.gradients.operands import cast, shape_of
 from gradvalve.gradients.primals import Argnums, Primals
 from gradvalve.gradients.transforms import FlatCall, named_after, scalar_loss
@@ -75,7 +76,11 @@ def hvp(f: Callable[[Any], Array], x: Tree, v: Tree) -> Any:
 
     def gradient(values: Arrays) -> tuple[Arrays, Arrays]:
         (value,), _, pullback = engine.vjp(loss, values, once=True)
-        return _dense(engine, pullback([engine.scalar(1.0, value)]), directions), []
+        slopes = zip(pullback([engine.scalar(1.0, value)]), directions, strict=True)
+        return [
+            engine.aligned(zeros_for(engine, v) if slope is None else slope, v)
+            for slope, v in slopes
+        ], []
 
     # Reverse over reverse also serves rules that have no forward mode.
     slopes, _, pullback = engine.vjp(gradient, primals.values, once=True)
@@ -102,7 +107,10 @@ def derivative(f: Callable[[Any], Tree], order: int = 1) -> Derivative:
         engine, argument = primals.engine, primals.arguments[0]
         if direction is None:
             likes = [engine.namespace.asarray(v) if type(v) is float else v for v in primals.values]
-            directions = [engine.zeros(shape_of(like), like) + 1.0 for like in likes]
+            directions = [
+                engine.aligned(map_values(engine, zeros_for(engine, like), lambda z: z + 1.0), like)
+                for like in likes
+            ]
         else:
             directions = argument.tangents(direction, "derivative", "the direction")
         call = FlatCall(primals, lambda trees: f(trees[0]), "derivative")

@@ -46,6 +46,15 @@ def take_arrays(engine: Engine, tree: Tree, *, read: bool = True) -> tuple[Array
     return arrays, Frame(structure, leaves, positions)
 
 
+def take_arguments(engine: Engine, tree: Tree) -> tuple[Arrays, Frame]:
+    """Like `take_arrays`, but a matrix in the engine's own sparse format stays one array."""
+    leaves, structure = flatten(tree)
+    if RowSparse in map(type, leaves):
+        return take_arrays(engine, tree)
+    positions = [position for position, leaf in enumerate(leaves) if engine.is_array(leaf)]
+    return [engine.read(leaves[p]) for p in positions], Frame(structure, leaves, positions)
+
+
 def take_results(engine: Engine, tree: Tree, like: Array, caller: str) -> tuple[Arrays, Frame]:
     """Take out every array of a function's result. Floats become arrays like `like`."""
     leaves, structure = flatten(tree)

@@ -141,7 +141,7 @@ class Argument:
                 like = self.engine.namespace.asarray(like)
             place = Place(role, self.structure, position)
             tangent = conform(self.engine, leaves[position], like, caller, place)
-            tangents.append(self.engine.to_dense(tangent))
+            tangents.append(self.engine.aligned(tangent, like))
         return tangents
 
 

@@ -85,7 +85,7 @@ def vjp(f: Callable[..., Tree], *args: Tree) -> tuple[Tree, Callable[[Tree], tup
             leaf = leaves[position]
             if leaf is not None or structure.is_leaf:
                 place = Place("the head", structure, position)
-                leaf = engine.to_dense(conform(engine, leaf, output, "pullback", place))
+                leaf = engine.aligned(conform(engine, leaf, output, "pullback", place), output)
             heads.append(leaf)
         return primals.gradients(pull(heads))
 

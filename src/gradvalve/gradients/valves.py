@@ -152,13 +152,15 @@ def straight_through(value: Tree, surrogate: Tree) -> Tree:
 
 
 def _each_leaf(x: Tree, caller: str, valve: Callable[[Engine, Array], Array]) -> Tree:
-    leaves, structure = flatten_arrays(x)
+    leaves, structure = flatten(x)
     engine = find_engine(leaves, caller, structure)
     if engine is None:
         return x
     for position, leaf in enumerate(leaves):
         if engine.is_floating(leaf):
             leaves[position] = valve(engine, leaf)
+        elif type(leaf) is RowSparse:
+            leaves[position] = leaf.with_values(valve(engine, leaf.values))
         elif engine.is_array(leaf) and is_complex(leaf):
             raise complex_error(caller, structure.locate(position))
     return structure.unflatten(leaves)

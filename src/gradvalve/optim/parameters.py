@@ -28,7 +28,7 @@ class Parameters:
         for position, leaf in enumerate(self.leaves):
             if not _moves(engine, leaf):
                 self.owners.append(None)
-            elif engine.is_sparse(leaf):
+            elif engine.is_sparse(leaf) and not engine.is_built_in:
                 raise EngineError(
                     f"{caller}: the parameter at {self.structure.locate(position)} is sparse. "
                     "Train its stored values as a dense array, and build the matrix from them."
@@ -41,8 +41,10 @@ class Parameters:
         self.plain = [place for place in self.moving if not engine.is_parameter(self.leaves[place])]
 
     def value(self, position: int) -> Array:
-        """Return the array that a moving leaf holds."""
+        """Return the array that a moving leaf holds. Of a sparse matrix, only its entries move."""
         leaf = self.leaves[position]
+        if self.engine.is_sparse(leaf):
+            return self.engine.stored_values(leaf)[0]
         return np.asarray(leaf) if type(leaf) is float else self.engine.read(leaf)
 
     def spread(self, by_owner: dict[int, Any], others: list[Any] | None = None) -> list[Any]:
@@ -59,7 +61,12 @@ class Parameters:
             for position, value in values.items()
             if type(self.leaves[position]) is float and isinstance(value, np.ndarray | np.generic)
         }
-        self.leaves = self.spread(values | floats, self.leaves)
+        matrices = {
+            position: self.engine.stored_values(self.leaves[position])[1](value)
+            for position, value in values.items()
+            if self.engine.is_sparse(self.leaves[position])
+        }
+        self.leaves = self.spread(values | floats | matrices, self.leaves)
         self.tree = self.structure.unflatten(self.leaves)
         return self.tree
 
@@ -94,7 +101,13 @@ class Parameters:
                 f"{type(leaf).__name__}, not a {self.engine.name} array like its parameter. "
                 f"Convert it, as with gv.convert(tree, {self.engine.name!r})."
             )
-        expected = tuple(getattr(self.leaves[position], "shape", ()))
+        parameter = self.leaves[position]
+        expected = tuple(getattr(parameter, "shape", ()))
+        if self.engine.is_sparse(parameter):
+            if tuple(leaf.shape) == expected:
+                return self.engine.values_at(parameter, leaf)
+            if leaf.ndim == 1:  # State is kept for the stored values alone.
+                expected = tuple(self.value(position).shape)
         if tuple(leaf.shape) != expected:
             raise StructureError(
                 f"{caller}: the {role} at {self.structure.locate(position)} has shape "

@@ -9,6 +9,7 @@ import numpy as np
 from gradvalve.autodiff import array_api, transforms
 from gradvalve.autodiff.anomaly import AnomalyWatch
 from gradvalve.autodiff.checks import require
+from gradvalve.autodiff.compressed import SparseTensor, SparseVariable, is_matrix, opened
 from gradvalve.autodiff.custom import CustomRule
 from gradvalve.autodiff.dtypes import INDEX, is_floating
 from gradvalve.autodiff.methods import ArrayMethods
@@ -16,7 +17,7 @@ from gradvalve.autodiff.numpy_api.operands import converted, operand
 from gradvalve.autodiff.ops import indexing
 from gradvalve.autodiff.tensor import known_contents, private
 from gradvalve.autodiff.variable import Variable, open_state_trace
-from gradvalve.engines.numpy import valves
+from gradvalve.engines.numpy import matrices, valves
 from gradvalve.engines.numpy.state import FloatCell, VariableCell, VariableRecording
 from gradvalve.engines.protocol import (
     Arrays,
@@ -43,19 +44,23 @@ class NumpyEngine(Engine):
             return True
         if isinstance(leaf, np.generic):
             return is_floating(leaf.dtype)
-        return type(leaf).__module__.startswith("scipy.sparse")
+        return is_matrix(leaf)
 
     def is_floating(self, leaf: Any) -> bool:
         return self.is_array(leaf) and is_floating(leaf.dtype)
 
     def is_parameter(self, leaf: Any) -> bool:
-        return isinstance(leaf, Variable)
+        return isinstance(leaf, (Variable, SparseVariable))
 
     def read(self, leaf: Array) -> Array:
+        if type(leaf) is SparseVariable:
+            return leaf.with_values(leaf.data.read())
         return leaf.read() if isinstance(leaf, Variable) else leaf
 
     def trainable(self, leaf: Array) -> Array:
-        return leaf if isinstance(leaf, Variable) else Variable(leaf)
+        if self.is_parameter(leaf):
+            return leaf
+        return SparseVariable(leaf) if is_matrix(leaf) else Variable(leaf)
 
     def to_numpy(self, leaf: Array) -> Any:
         return leaf.numpy() if isinstance(leaf, Variable) else np.array(leaf)
@@ -70,7 +75,8 @@ class NumpyEngine(Engine):
         return np.zeros(shape, like.dtype)
 
     def assign(self, parameter: Array, value: Array) -> None:
-        parameter.assign(value)
+        """A sparse parameter takes its stored values."""
+        (parameter.data if type(parameter) is SparseVariable else parameter).assign(value)
 
     def assign_rows(self, parameter: Array, indices: Array, values: Array) -> None:
         parameter.assign_rows(converted(indices, INDEX), values)
@@ -83,7 +89,7 @@ class NumpyEngine(Engine):
         return bool(holder[index].flags.owndata and holder[index].flags.writeable)
 
     def copy(self, array: Array) -> Array:
-        return private(self.read(array))
+        return array.copy() if is_matrix(array) else private(self.read(array))
 
     def cell(self, value: Array) -> Cell:
         return VariableCell(value)
@@ -116,17 +122,17 @@ class NumpyEngine(Engine):
     def vjp(
         self, function: FunctionWithAux, primals: Arrays, *, once: bool, detach: bool = False
     ) -> tuple[Arrays, Arrays, FlatFunction]:
-        return transforms.vjp(function, primals, once=once, detach=detach)
+        return matrices.vjp(function, primals, once=once, detach=detach)
 
     def jvp(
         self, function: FunctionWithAux, primals: Arrays, tangents: Arrays
     ) -> tuple[Arrays, Arrays, Arrays]:
-        return transforms.jvp(function, primals, tangents)
+        return matrices.jvp(function, primals, tangents)
 
     def derivative(
         self, function: FlatFunction, primals: Arrays, directions: Arrays, order: int
     ) -> Arrays:
-        return transforms.derivative(function, primals, directions, order)
+        return matrices.derivative(function, primals, directions, order)
 
     def vmap(self, function: FlatFunction, arrays: Arrays) -> Arrays:
         return transforms.vmap(function, arrays)
@@ -145,7 +151,7 @@ class NumpyEngine(Engine):
         CompiledFunction.epoch += 1
 
     def record(self, parameters: Arrays) -> Recording:
-        if all(isinstance(parameter, Variable) for parameter in parameters):
+        if all(map(self.is_parameter, parameters)):
             return VariableRecording(parameters)
         return Recording()
 
@@ -157,6 +163,8 @@ class NumpyEngine(Engine):
         return AnomalyWatch()
 
     def is_concrete(self, array: Array) -> bool:
+        if isinstance(array, SparseTensor):
+            return not array.pattern.is_traced and self.is_concrete(array.data)
         return known_contents(self.read(array)) is not None
 
     def checked(self, value: Array, condition: Array, error: type[Exception], text: str) -> Array:
@@ -172,3 +180,27 @@ class NumpyEngine(Engine):
 
     def first_occurrence(self, indices: Array) -> Array:
         return indexing.first_occurrence(converted(indices, INDEX))
+
+    def is_sparse(self, leaf: Any) -> bool:
+        return type(leaf) is not np.ndarray and (super().is_sparse(leaf) or is_matrix(leaf))
+
+    def stored_values(self, sparse: Array) -> tuple[Array, Callable[[Array], Array]]:
+        if not is_matrix(sparse):
+            return super().stored_values(sparse)
+        matrix = opened(sparse)
+        return self.read(matrix.data), matrix.with_values
+
+    def values_at(self, sparse: Array, other: Array) -> Array:
+        return matrices.entries_like(sparse, other)
+
+    def aligned(self, derivative: Array, like: Array) -> Array:
+        return derivative if is_matrix(like) else self.to_dense(derivative)
+
+    def to_dense(self, gradient: Array) -> Array:
+        return gradient.toarray() if is_matrix(gradient) else super().to_dense(gradient)
+
+    def add(self, first: Array, second: Array) -> Array:
+        matrix, other = (first, second) if is_matrix(first) else (second, first)
+        if not is_matrix(matrix):
+            return super().add(first, second)
+        return opened(matrix) + (other if is_matrix(other) else self.to_dense(other))

@@ -3,6 +3,7 @@
 from gradvalve.autodiff.tensor import as_number
 from gradvalve.autodiff.transforms import CollectorTrace
 from gradvalve.autodiff.variable import Variable
+from gradvalve.engines.numpy.matrices import Patterns, stored
 from gradvalve.engines.protocol import Arrays, Cell, Recording
 from gradvalve.typing import Array
 
@@ -33,11 +34,13 @@ class FloatCell(VariableCell):
 class VariableRecording(Recording):
     """An open reverse trace over a collector's Variables."""
 
-    def __init__(self, variables: list[Variable]) -> None:
-        self._trace = CollectorTrace(variables).__enter__()
+    def __init__(self, parameters: Arrays) -> None:
+        self._patterns = Patterns(parameters)
+        self._trace = CollectorTrace(stored(parameters)).__enter__()
 
     def backward(self, loss: Array, head: Array, *, retain: bool) -> tuple[Array, Arrays]:
-        return self._trace.backward(loss, head, retain=retain)
+        loss, gradients = self._trace.backward(loss, head, retain=retain)
+        return loss, self._patterns.filled(gradients)
 
     def close(self) -> None:
         self._trace.__exit__()

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from gradvalve.autodiff.batch import opaque_rule
+from gradvalve.autodiff.compressed import is_matrix, opened
 from gradvalve.autodiff.custom import Custom, CustomRule
 from gradvalve.autodiff.dtypes import summing_dtype
 from gradvalve.autodiff.numpy_api.operands import converted, operand
 from gradvalve.autodiff.ops import valves
 from gradvalve.autodiff.tensor import as_number, is_number, private, released
+from gradvalve.engines.numpy import matrices
 from gradvalve.engines.protocol import Arrays, FlatFunction
+from gradvalve.tree import Structure, flatten_arrays
 from gradvalve.typing import Array
 
 
@@ -18,8 +21,9 @@ def _like(given: Any, out: Array) -> Array:
 
 
 def _on_values(x: Any, valve: Callable[[Array], Array]) -> Array:
-    if type(x).__module__.startswith("scipy.sparse"):
-        return x.copy()
+    if is_matrix(x):
+        matrix = opened(x)
+        return matrix.with_values(_on_values(matrix.data, valve))
     return _like(x, valve(operand(x)))
 
 
@@ -28,6 +32,9 @@ def stop_gradient(x: Any) -> Array:
 
 
 def scale_gradient(x: Any, scale: Any) -> Array:
+    if is_matrix(x) and getattr(scale, "shape", ()):
+        scale = matrices.entries_like(x, scale)
+
     def valve(values: Array) -> Array:
         factor = valves.stop_gradient(converted(scale, summing_dtype(values.dtype)))
         return valves.scale_gradient(values, factor)
@@ -36,6 +43,11 @@ def scale_gradient(x: Any, scale: Any) -> Array:
 
 
 def straight_through(value: Any, surrogate: Any) -> Array:
+    if is_matrix(value):
+        surrogate = matrices.entries_like(value, surrogate)
+    elif is_matrix(surrogate):
+        surrogate = surrogate.toarray()
+
     def valve(values: Array) -> Array:
         # The result shares memory with `values`, which may be an array that the user still holds.
         return valves.straight_through(private(values), converted(surrogate, values.dtype))
@@ -60,24 +72,45 @@ def _guarded(rule: CustomRule, name: str) -> CustomRule:
     return opaque_rule(guarded, f"The rule of {name}")
 
 
+def _rule_on_rows(hook: FlatFunction, name: str) -> CustomRule:
+    """`hook` as a guarded rule whose heads and gradients may be `RowSparse`."""
+
+    def rule(heads: Arrays, outs: Arrays, args: Arrays) -> Arrays:
+        parts, given = flatten_arrays(heads)
+        returned: list[Structure] = []
+
+        def on_parts(parts: Arrays, outs: Arrays, args: Arrays) -> Arrays:
+            results, structure = flatten_arrays(hook(given.unflatten(parts)))
+            returned[:] = [structure]
+            return results
+
+        results = _guarded(on_parts, name)(parts, outs, args)
+        gradients: Arrays = returned[0].unflatten(results)
+        return gradients
+
+    return rule
+
+
 def hook_gradient(arrays: Arrays, hook: FlatFunction, name: str) -> Arrays:
-    rule = _guarded(lambda heads, outs, args: hook(heads), name)
-    identity = Custom(name, _for_user_code, rule, keeps_values=False)
-    is_dense = [not type(array).__module__.startswith("scipy.sparse") for array in arrays]
-    operands = [operand(x) if dense else x.data for x, dense in zip(arrays, is_dense, strict=True)]
-    return [
-        _like(x, out) if dense else x.copy()
-        for x, out, dense in zip(arrays, identity(operands), is_dense, strict=True)
-    ]
+    # A traced value never changes, so a large table passes without being copied.
+    values = [private(operand(x)) for x in matrices.stored(arrays)]
+    rule = _rule_on_rows(hook, name)
+    outs = Custom(name, list, rule, keeps_values=False, takes_rows=True)(values)
+    return matrices.Patterns(arrays).filled(list(map(_like, arrays, outs)))
 
 
 def custom_gradient(
     function: FlatFunction, arrays: Arrays, vjp: CustomRule, jvp: CustomRule | None, name: str
 ) -> Arrays:
-    custom = Custom(
-        name,
-        lambda args: _from_user_code(function(_for_user_code(args))),
-        _guarded(vjp, name),
-        jvp and _guarded(jvp, name),
-    )
-    return custom([operand(array) for array in arrays])
+    def apply(
+        function: FlatFunction, arrays: Arrays, vjp: CustomRule, jvp: CustomRule | None
+    ) -> Arrays:
+        custom = Custom(
+            name,
+            lambda args: _from_user_code(function(_for_user_code(args))),
+            _guarded(vjp, name),
+            jvp and _guarded(jvp, name),
+        )
+        return custom([operand(array) for array in arrays])
+
+    return matrices.custom_gradient(apply, function, arrays, vjp, jvp)

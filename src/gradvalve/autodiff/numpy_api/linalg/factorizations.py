@@ -83,7 +83,7 @@ further_columns: Stepwise = Stepwise(
 
 
 def _completed(basis: Array, a: Array, routine: str) -> Array:
-    """`basis`, made square. The further columns are arbitrary, and turn with it as little as can be.
+    """`basis`, made square. The further columns are arbitrary, and turn no more than they must.
 
     So whatever depends only on the space that they span has its true derivatives.
     """
