@@ -80,7 +80,6 @@ def test_a_masked_entry_is_as_good_as_absent(engine, function):
     assert_close(hessian, np.pad(expected[2], (0, 1)))
 
 
-@pytest.mark.filterwarnings("ignore:invalid value encountered in reduce")
 def test_logsumexp_is_max_where_that_is_infinite(engine):
     rows = [[-INF, -INF], [INF, 0.0], [INF, INF], [-INF, 3.0]]
 
@@ -88,13 +87,12 @@ def test_logsumexp_is_max_where_that_is_infinite(engine):
         return nn.logsumexp(x, 1)
 
     assert_close(evaluated(engine, function, rows), [-INF, INF, INF, 3])
-    gradient = evaluated(engine, gradient_of(function), rows)
+    gradient = evaluated(engine, lambda x: gv.vjp(function, x)[1](engine.array([1.0] * 4))[0], rows)
     assert_close(gradient, [[0.5, 0.5], [1, 0], [0.5, 0.5], [0, 1]])
     nested = evaluated(engine, gv.grad(lambda x: nn.logsumexp(function(x))), [rows[0], rows[3]])
     assert_close(nested, [[0, 0], [0, 1]])
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_nan_is_not_hidden(engine):
     for function in (nn.logsumexp, lambda x: nn.cross_entropy(x, [0.0, 1.0])):
         value, gradient = evaluated(engine, gv.value_and_grad(function), [NAN, 1.0])

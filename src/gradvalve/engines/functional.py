@@ -118,5 +118,7 @@ def _load(name: str) -> Functional:
     return functional
 
 
-functional_named = memoized(_load, {})
+_LOADED: dict[str, Functional] = {}
+
+functional_named = memoized(_load, _LOADED)
 """Returns the kernels of the engine that has this name."""

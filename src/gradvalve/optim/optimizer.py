@@ -74,8 +74,8 @@ class Optimizer:
     def params(self) -> Tree:
         """The parameters as of the last step.
 
-        Assign plain arrays, such as those of `gv.load`, and trainable leaves take their values in
-        place. Assign other trainable leaves, and the optimizer trains those from then on.
+        Assign plain arrays, such as those of `gv.load`, and the leaves that are trained take their
+        values, in place if they can. Assign trainable leaves, and those are trained from then on.
         """
         return self._parameters.tree
 
@@ -210,9 +210,13 @@ class Optimizer:
         return engine.zeros(tuple(value.shape), like)
 
     def _descent(self, count: Array, lr: LearningRate, *, detach: bool) -> Descent:
-        engine = self._parameters.engine
-        # A schedule that gets a Python int can use `math` and `if`, and computes in float64.
-        step = int(count) if engine.is_concrete(count) else count
+        engine, step = self._parameters.engine, count
+        if engine.is_concrete(count):
+            # A schedule that gets a Python int can use `math` and `if`.
+            step = int(count)
+        elif (count * 1.0).dtype != engine.widest_float(count):
+            # Where integers promote to float32, the schedule would lose digits once compiled.
+            step = self._kernels.cast(count, engine.widest_float(count))
         rate = self._rate.at(step, lr)
         return Descent(self._kernels, self._rule, rate, step, lazy=self._lazy, detach=detach)
 

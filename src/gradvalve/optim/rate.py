@@ -26,7 +26,7 @@ class Rate:
         self._caller = caller
         self.source = self._validated(source)
         self._is_number = isinstance(self.source, float)
-        self._number = engine.setting(self.source if self._is_number else 0.0)
+        self._number = engine.setting(self.source if isinstance(self.source, float) else 0.0)
 
     def assign(self, source: LearningRate) -> bool:
         """Replace the rate. Return whether code that was compiled for the old one is stale."""

@@ -5,7 +5,7 @@ to `like`, so that a damaged file and a tree that does not match are told apart.
 """
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -33,11 +33,6 @@ class _Sparse:
 
 class _Function:
     """Stands where the saved tree held a function, which is code and was not saved."""
-
-
-class _SavedLeaf(NamedTuple):
-    path: str
-    value: Any
 
 
 def load(path: PathLike, like: Tree = None) -> Tree:
@@ -130,15 +125,13 @@ def _sparse(entries: Coordinates) -> _Sparse:
 
 def _fitted(leaves: list[Any], structure: Structure, like: Tree) -> Tree:
     partners, wanted = flatten(like)
-    saved = dict(
-        zip(structure.key_paths(), map(_SavedLeaf, structure.paths(), leaves), strict=True)
-    )
+    positions = {keys: position for position, keys in enumerate(structure.key_paths())}
     default = next(filter(None, map(engine_of_leaf, partners)), engine_named("numpy"))
     results = []
     for position, (keys, partner) in enumerate(zip(wanted.key_paths(), partners, strict=True)):
-        if keys not in saved:
+        if keys not in positions:
             raise StructureError(f"load: like has {wanted.locate(position)}, but the file does not")
-        leaf = saved.pop(keys).value
+        leaf = leaves[positions.pop(keys)]
         shape, expected = (tuple(getattr(each, "shape", ())) for each in (leaf, partner))
         if shape != expected and leaf is not None and partner is not None:
             raise StructureError(
@@ -146,8 +139,9 @@ def _fitted(leaves: list[Any], structure: Structure, like: Tree) -> Tree:
                 "in like"
             )
         results.append(_placed(leaf, partner, engine_of_leaf(partner) or default))
-    for extra in saved.values():
-        raise StructureError(f"load: the file has {extra.path or 'the root'}, but like does not")
+    if positions:
+        extra = structure.locate(min(positions.values()))
+        raise StructureError(f"load: the file has {extra}, but like does not")
     return wanted.without_modules().unflatten(results)
 
 
