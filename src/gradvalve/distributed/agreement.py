@@ -4,7 +4,6 @@ A rank that raised alone would leave the others waiting, and ranks with differen
 unrelated numbers. So each first does all that can fail locally, and tells the others how that went.
 """
 
-import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,6 +38,9 @@ def agree(
 
     That says what is at each place of the tree. Only its digest travels, unless the ranks differ.
     """
+    # Loading OpenSSL would slow `import gradvalve` for everyone.
+    import hashlib
+
     described = json.dumps({"the function called": caller, **description})
     digest = hashlib.sha256(described.encode()).hexdigest()
     messages = [

@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import stat
-import tempfile
 import zlib
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -26,6 +25,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 def write(path: PathLike, outline: Outline, tensors: Tensors) -> None:
     """Put a whole new file at `path`, or leave the old one as it was."""
+    import tempfile
+
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 

@@ -111,7 +111,7 @@ def _store(array: Array, path: _Path, tensors: Tensors) -> str:
     if dtype not in _DTYPES:
         raise StructureError(
             f"save: {_place(path)} has dtype {dtype}, which the file cannot hold. Cast it to one "
-            f"of {', '.join(sorted(_DTYPES))}."
+            f"of {', '.join(sorted(_DTYPES))}. For a JAX key, save jax.random.key_data(key)."
         )
     try:
         host = engine_of([array], "save").to_numpy(array)
