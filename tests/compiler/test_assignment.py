@@ -1,4 +1,4 @@
-"""A compiled step assigns its Variables in place, all or nothing, and no value read ever changes."""
+"""A compiled step assigns Variables in place, all or nothing, and no value read ever changes."""
 
 import re
 

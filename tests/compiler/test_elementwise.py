@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -104,6 +105,16 @@ def test_simplifying_keeps_nan_infinity_and_the_sign_of_zero():
         np.testing.assert_array_equal(found, expected, strict=True)
         zeros = expected == 0
         np.testing.assert_array_equal(np.signbit(found[zeros]), np.signbit(expected[zeros]))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_precision_runs_through_numpy_unchanged(dtype):
+    def function(x, ids):
+        return x[ids] / dtype(2.0**-20), x[:1] * x, x.T[::-1], gv.grad(lambda x: x[ids].sum())(x)
+
+    x, ids = (np.arange(6).reshape(3, 2) / 1024).astype(dtype), np.array([0, -1, 0])
+    for found, expected in zip(gv.jit(function)(x, ids), function(x, ids), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
 
 
 def test_a_negative_integer_power_raises_as_in_numpy():

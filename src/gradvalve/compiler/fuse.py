@@ -74,7 +74,7 @@ def _is_plain(statement: Statement) -> bool:
 
 
 def _free_to_delay(items: list[Item]) -> set[Buffer]:
-    """The results of a few statements on at most one temporary: computing them late frees as much."""
+    """The results of a few statements on at most one temporary, which cost no memory to delay."""
     origins: dict[Buffer, tuple[set[Buffer], int]] = {}
     for item in items:
         if not isinstance(item, Statement) or not _is_plain(item):

@@ -12,6 +12,7 @@
 | `Table`, `Executable` | list the calls, and generate code for the distinct ones |
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -109,7 +110,7 @@ class Program:
             arena = self._spare_arenas.pop()
         except IndexError:
             arena = aligned_bytes(layout.arena_bytes)
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._output_specs]
+        outputs = list(itertools.starmap(np.empty, self._output_specs))
         try:
             self._run((arena, layout.constants, *inputs, *outputs))
         finally:

@@ -89,8 +89,9 @@ class _Footprint:
                 self._accesses[view.buffer].add(cut.accesses[index])
 
     def _conflicts(self, view: View, mode: Mode) -> bool:
+        # No element is written twice: two such kernels fill different parts of a concatenation.
         modes = self._modes.get(view.buffer)
-        return modes is not None and not (mode is Mode.READ and modes == {Mode.READ})
+        return modes is not None and not (mode in (Mode.READ, Mode.WRITE) and modes == {mode})
 
     def must_precede(self, kernel: Kernel) -> bool:
         """Whether the order matters. It does not between reads, nor between additions."""
@@ -103,7 +104,7 @@ class _Footprint:
         return any(self._conflicts(view, mode) for view, mode in kernel.accesses())
 
     def gives_rows_to(self, kernel: Kernel) -> bool:
-        """Whether the kernel needs something as large as the batch from these, and not just a sum."""
+        """Whether the kernel needs something as large as the batch from these, not just a sum."""
         return any(
             self._conflicts(view, mode) and self._accesses[view.buffer] != {Access.SUM}
             for view, mode in kernel.accesses()
@@ -156,8 +157,9 @@ class _Search:
             is_free = not behind.must_precede(kernel)
             is_independent = is_free and not inside.is_touched_by(kernel)
             if is_independent and holds_rows:
-                room -= sum(v.buffer.nbytes for v, mode in kernel.accesses() if mode is Mode.WRITE)
-                is_free = is_independent = room >= 0
+                made = sum(v.buffer.nbytes for v, mode in kernel.accesses() if mode is Mode.WRITE)
+                is_free = is_independent = made <= room
+                room -= made * is_free
             # What others read whole, such as a scaled weight, would end the region from inside.
             goes_first = is_independent and bool(region.cuts) and self._makes_a_whole(kernel)
             misses += 1

@@ -67,8 +67,7 @@ def _builder(structure: Structure, positions: Iterator[int]) -> _Builder:
         return operator.itemgetter(next(positions))
     container, layout, nodes = structure.node
     children = [child for _, child in structure.children()]
-    direct = getattr(container, "leaf_builder", None)
-    build = direct(layout, children[0]) if direct and len(children) == 1 else None
+    build = container.leaf_builder(layout, children[0]) if len(children) == 1 else None
     if build is None and not any(nodes):
         is_plain = container is LIST or container is TUPLE
         build = container.kind if is_plain else lambda leaves: container.rebuild(layout, leaves)

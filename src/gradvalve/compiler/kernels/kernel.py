@@ -26,7 +26,7 @@ class Mode(enum.Enum):
     """What a kernel does with a view."""
 
     READ = enum.auto()
-    WRITE = enum.auto()
+    WRITE = enum.auto()  # Gives elements their first value: no other kernel does so for these.
     ADD = enum.auto()  # Adds its result to what is there.
     MODIFY = enum.auto()  # Changes some elements and keeps the others.
 

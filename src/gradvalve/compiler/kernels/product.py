@@ -184,6 +184,7 @@ class _Generator:
             for step in builder.range_not_empty(0, at.depth):
                 for row, height, packed in self._tiles(at):
                     top = self.left.at(*at.batch, row, at.start + step)
+                    (top + _ROWS_AHEAD * self.left.strides[-1]).prefetch()
                     # The lanes beyond the tile's height are overwritten by the next step.
                     column = top.load(1 << (height - 1).bit_length(), height)
                     self._packed_tile(packed).at(0, step).store(column)
@@ -215,11 +216,25 @@ class _Generator:
                     left = self._packed_tile(packed)
                 else:
                     left = corner(self.left, *at.batch, row, at.start)
-                sums = self._sum_tile(left, right, at.depth, height, counts)
-                for line, vectors in enumerate(sums):
-                    for position, (total, count) in enumerate(zip(vectors, counts, strict=True)):
-                        inside = (line, position * plan.lanes)
-                        self._finish(at, (row, column), inside, total, count)
+                self._emit_tile(at, left, right, (row, column), height, counts)
+
+    def _emit_tile(
+        self,
+        at: _Pass,
+        left: Operand,
+        right: Operand,
+        tile: Sequence[Index],
+        height: int,
+        counts: list[int],
+    ) -> None:
+        if self.plan.packs_right:  # The result is large too: fetch this part while it is summed.
+            result = corner(self.frame.operands[2], *at.batch, *tile)
+            for line in range(height):
+                result.at(line).prefetch()
+                result.at(line, sum(counts) - 1).prefetch()
+        for line, vectors in enumerate(self._sum_tile(left, right, at.depth, height, counts)):
+            for position, (total, count) in enumerate(zip(vectors, counts, strict=True)):
+                self._finish(at, tile, (line, position * self.plan.lanes), total, count)
 
     def _packed_panel(self, panel: Index) -> Operand:
         pointer = self.packed_right + panel * self.plan.packed_panel_size

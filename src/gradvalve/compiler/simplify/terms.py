@@ -15,6 +15,7 @@ import numpy as np
 
 from gradvalve.autodiff.op import OPS
 from gradvalve.compiler.codegen.elementwise import ELEMENTWISE
+from gradvalve.compiler.codegen.values import is_native
 from gradvalve.typing import Shape
 
 Rule: TypeAlias = Callable[..., "Term | None"]
@@ -138,7 +139,8 @@ class Terms:
         if term is None:
             shape, dtype = OPS[op].infer(*inputs, **params)
             term = self._folded(op, inputs, params, shape)
-            if term is None and op in self._rules:
+            # The rules count on the range and the precision of the dtypes that are compiled.
+            if term is None and op in self._rules and all(is_native(t.dtype) for t in inputs):
                 term = self._rules[op](self, *inputs, **params)
             if term is None:
                 term = self.new(op, inputs, params, shape, np.dtype(dtype), OPS[op].evaluate)
