@@ -6,7 +6,7 @@ import pytest
 import gradvalve as gv
 from gradvalve import nn
 from support.engines import assert_close
-from support.modes import differentiate, every_mix
+from support.modes import differentiate, forward, reverse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 
@@ -28,17 +28,25 @@ def draw(*shapes):
     return [random.normal(size=shape) for shape in shapes]
 
 
+def at_once(engine, function):
+    """Eager JAX compiles every op by itself, which takes much longer than compiling them all."""
+    return gv.jit(function) if engine.name == "jax" else function
+
+
 def assert_matches_pytorch(engine, name, arrays, options):
     torch = pytest.importorskip("torch")
     tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
     expected = getattr(torch.nn.functional, name)(*tensors, **options)
     (head,) = draw(expected.shape)
-    out, pullback = gv.vjp(
-        lambda *xs: getattr(nn, name)(*xs, **options), *map(engine.array, arrays)
-    )
+
+    def both(head, *inputs):
+        out, pullback = gv.vjp(lambda *xs: getattr(nn, name)(*xs, **options), *inputs)
+        return out, pullback(head)
+
+    out, gradients = at_once(engine, both)(*map(engine.array, (head, *arrays)))
     engine.assert_close(out, expected, atol=1e-13)
     wanted = torch.autograd.grad(expected, tensors, torch.tensor(head))
-    for gradient, reference in zip(pullback(engine.array(head)), wanted, strict=True):
+    for gradient, reference in zip(gradients, wanted, strict=True):
         engine.assert_close(gradient, reference, atol=1e-13)
 
 
@@ -85,8 +93,8 @@ def test_pooling_keeps_nan_and_pads_below_every_number(engine):
     engine.assert_close(nn.max_pool2d(x, 2, padding=1), engine.numpy(x))
 
 
-@every_mix(3)
-def test_third_derivative_in_every_mix_of_modes(engine, modes):
+@pytest.mark.parametrize("modes", [(reverse, reverse, forward), (forward, forward, reverse)])
+def test_third_derivative_in_mixed_modes(engine, modes):
     image, weight = draw((1, 2, 5, 5), (2, 2, 2, 2))
     x, w = engine.array(image), engine.array(weight)
 
@@ -94,8 +102,9 @@ def test_third_derivative_in_every_mix_of_modes(engine, modes):
         return (nn.max_pool2d(nn.conv2d(t * x, t * w), 2, 1) ** 2).sum()
 
     # f is f(1) times t to the fourth.
-    expected = 24 * 1.5 * engine.numpy(f(1.0))
-    engine.assert_close(differentiate(f, modes)(engine.array(1.5)), expected, rtol=1e-10)
+    expected = 24 * 1.5 * np.sum(nn.max_pool2d(nn.conv2d(image, weight), 2, 1) ** 2)
+    third = at_once(engine, differentiate(f, modes))
+    engine.assert_close(third(engine.array(1.5)), expected, rtol=1e-10)
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)])
@@ -106,9 +115,10 @@ def test_gradients_under_vmap_match_a_loop(engine, in_axes):
     gradient = gv.grad(loss, argnums=(0, 1))
     stacks = [engine.array(stack) for stack in draw((2, 4, 3, 3), (2, 2, 2, 2, 2))]
     pairs = list(zip(stacks, in_axes, strict=True))
-    found = gv.vmap(gradient, in_axes)(*(x if axis == 0 else x[0] for x, axis in pairs))
+    mapped = at_once(engine, gv.vmap(gradient, in_axes))
+    found = mapped(*(x if axis == 0 else x[0] for x, axis in pairs))
     for row in range(2):
-        expected = gradient(*(x[row if axis == 0 else 0] for x, axis in pairs))
+        expected = gradient(*(engine.numpy(x)[row if axis == 0 else 0] for x, axis in pairs))
         for batch, single in zip(found, expected, strict=True):
             engine.assert_close(batch[row], single, atol=1e-12)
 

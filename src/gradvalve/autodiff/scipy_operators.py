@@ -6,9 +6,10 @@ a conversion from anyone else, so it looks at who is asking. Nothing of SciPy's 
 SciPy comes to ask in another way, the conversion raises as usual: no gradient can be lost.
 """
 
-import functools
 import sys
 from typing import Any
+
+import numpy as np
 
 _OPERATORS = ("__matmul__", "__mul__", "__truediv__")
 _HELPERS = ("matmul_dispatch", "multiply", "divide")
@@ -28,12 +29,7 @@ def is_scipy_type(kind: type) -> bool:
 
 def is_matrix(x: Any) -> bool:
     """Whether `x` is a sparse matrix: SciPy's own, a traced one or a trainable one."""
-    return _is_matrix_type(type(x))
-
-
-@functools.lru_cache(maxsize=256)
-def _is_matrix_type(kind: type) -> bool:
-    return issubclass(kind, SparseOperand) or is_scipy_type(kind)
+    return type(x) is not np.ndarray and (isinstance(x, SparseOperand) or is_scipy_type(type(x)))
 
 
 def defers_to_operand() -> bool:

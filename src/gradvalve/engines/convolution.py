@@ -5,6 +5,7 @@ Arguments are already checked: floating arrays of one engine and dtype, images w
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TypeAlias
 
 from gradvalve.autodiff.ops.windows import Pair, Window
@@ -48,5 +49,5 @@ def _load(name: str) -> Convolution:
     return convolution
 
 
-convolution_named = memoized(_load, {})
+convolution_named: Callable[[str], Convolution] = memoized(_load, {})
 """Returns the image kernels of the engine that has this name."""

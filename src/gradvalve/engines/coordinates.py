@@ -23,7 +23,7 @@ class Coordinates(NamedTuple):
 def to_coordinates(engine: Engine, sparse: Array) -> Coordinates:
     """Return the entries of a SciPy matrix or a sparse tensor."""
     if engine.is_built_in:
-        entries = sparse.tocoo(copy=True)
+        entries = engine.read(sparse).tocoo(copy=True)
         entries.sum_duplicates()
         layout, indices, values = sparse.format, np.stack(entries.coords), entries.data
     else:

@@ -60,6 +60,14 @@ def test_the_gradient_of_each_determinant_in_a_stack_is_its_cofactors():
     assert_close(gv.grad(lambda a: linalg.det(a).sum())(stack), expected, atol=1e-12)
 
 
+def test_the_slope_of_a_badly_scaled_determinant_is_the_same_in_every_mode():
+    a = np.diag(10.0 ** np.arange(-16, 20, 4))
+    expected = pytest.approx(len(a) * np.prod(np.diag(a)), rel=1e-12)
+    assert np.sum(gv.grad(linalg.det)(a) * a) == expected
+    assert gv.jvp(linalg.det, (a,), (a,))[1] == expected
+    assert gv.derivative(linalg.det)(a, a) == expected
+
+
 def test_a_singular_matrix_that_is_not_chosen_spoils_no_gradient():
     def loss(a):
         sign, logarithm = linalg.slogdet(a)

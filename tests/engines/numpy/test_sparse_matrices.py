@@ -220,6 +220,15 @@ def test_an_optimizer_moves_the_stored_entries(optimizer, style):
     assert_matrix(gv.convert(params, "numpy"), reference.params, a)
 
 
+def test_a_trainable_matrix_is_saved_and_computes_outside_any_transform(tmp_path):
+    a = sparse.csr_array(DENSE)
+    params = gv.variables({"a": a, "w": W})
+    assert_close(params["a"] @ params["w"], DENSE @ W)
+    assert_close(a @ params["w"], DENSE @ W)
+    gv.save(tmp_path / "params.safetensors", params)
+    assert_matrix(gv.load(tmp_path / "params.safetensors", like=params)["a"], DENSE, a)
+
+
 def test_accumulate_splits_a_sparse_batch_and_sums_a_sparse_gradient():
     a = sparse.csr_array(DENSE)
     _, for_w = gv.accumulate(lambda w, a: loss(a, w), 2, reduction="sum")(W, a)

@@ -94,7 +94,10 @@ ROWS = [
     Row("linalg.svd, wide and full", full_svd, spread(2, 4)),
     Row(
         "linalg.svd, hermitian",
-        lambda a: linalg.svd(a, compute_uv=False, hermitian=True),
+        lambda a: [
+            *linalg.svd(a * np.array([1, -1, 1], a.dtype), hermitian=True),
+            linalg.svd(a, compute_uv=False, hermitian=True),
+        ],
         definite(3, 3),
     ),
     Row("linalg.svdvals", linalg.svdvals, spread(2, 2, 3)),
@@ -109,5 +112,6 @@ ROWS = [
         norms(linalg.matrix_norm, ("fro", "nuc", 2, -2, -1, np.inf)),
         spread(2, 2, 3),
     ),
+    Row("linalg.norm by singular values", lambda a: linalg.norm(a, "nuc"), spread(2, 3)),
     Row("linalg.cond", lambda a: [linalg.cond(a), linalg.cond(a, "fro")], spread(2, 2, 2)),
 ]

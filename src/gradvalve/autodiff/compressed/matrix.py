@@ -190,9 +190,10 @@ class SparseTensor(SparseOperand):
             raise unsupported("The product of two sparse matrices")
         values, x = promoted(self.data, operand(other))
         order = slice(None, None, -1 if reflected else 1)
-        (height, inner), places = self.shape[order], self.pattern.coordinates[order]
+        height, inner = list(self.shape)[order]
+        places = list(self.pattern.coordinates)[order]
         if x.ndim not in (1, 2) or x.shape[-1 if reflected else 0] != inner:
-            left, right = (self.shape, x.shape)[order]
+            left, right = [self.shape, x.shape][order]
             raise ValueError(
                 f"matmul: shapes {left} and {right} do not match. The dense operand must be a "
                 "vector or a matrix that shares the sparse one's inner length."

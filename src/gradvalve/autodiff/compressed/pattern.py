@@ -68,7 +68,7 @@ class Pattern:
         """
         if self.indices is other.indices and self.form == other.form:
             return True
-        is_same = len(self.indices) == len(other.indices)
+        is_same: Array = len(self.indices) == len(other.indices)
         if is_same:
             (rows, columns), (other_rows, other_columns) = self.coordinates, other.coordinates
             is_same = np.all((rows == other_rows) & (columns == other_columns))

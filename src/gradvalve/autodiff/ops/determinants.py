@@ -3,7 +3,8 @@
 The determinant is a polynomial, so it has every derivative at a singular matrix too, where the
 usual `det(a) * inv(a).T` has none. Its gradient, the matrix of cofactors, is therefore written so
 that it divides by none of the four smallest singular values. Every order is then accurate where at
-most four vanish, and where more do, every order up to their number.
+most four vanish, and where more do, every order up to their number. Past the first order, a
+singular value vanishes if it is below the rounding error of the largest.
 """
 
 import functools
@@ -32,7 +33,7 @@ from gradvalve.autodiff.ops.matrices import (
 from gradvalve.autodiff.ops.products import matmul
 from gradvalve.autodiff.ops.products import matrix_transpose as transposed
 from gradvalve.autodiff.ops.reductions import sum_
-from gradvalve.autodiff.ops.valves import stop_gradient
+from gradvalve.autodiff.ops.valves import stop_gradient, straight_through
 from gradvalve.autodiff.tensor import is_differentiated
 from gradvalve.typing import Array
 
@@ -127,7 +128,12 @@ _constant_cofactors: Stepwise = Stepwise(
 
 def cofactors(a: Array) -> Array:
     """The gradient of the determinant."""
-    return _cofactors_by_blocks(a) if is_differentiated(a) else _constant_cofactors(a)
+    if not is_differentiated(a):
+        return _constant_cofactors(a)
+    if a.shape[-1] <= _LARGEST_EXPANDED:
+        return _cofactors_by_blocks(a)
+    # On a badly scaled matrix, elimination gives more accurate values than singular values do.
+    return straight_through(_constant_cofactors(a), _cofactors_by_blocks(a))
 
 
 determinant = matrix_function(

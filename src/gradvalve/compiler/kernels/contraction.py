@@ -10,12 +10,15 @@ import math
 from collections.abc import Iterator, Sequence
 
 from gradvalve.compiler.codegen.pointers import Operand, offset_by
+from gradvalve.compiler.codegen.target import Target
 from gradvalve.compiler.codegen.values import Index, Value, type_of
 from gradvalve.compiler.kernels.kernel import Frame, Mode, Routine
 from gradvalve.compiler.views import View, merge_axes
 
 _TALLEST_TILE = 12
 _WIDEST_TILE = 4
+# With fewer independent sums than this, each multiply-add waits for the one before.
+_SUMS_IN_FLIGHT = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +51,19 @@ class Contraction(Routine):
         return views[0].shape[self.split_axis]
 
 
+def _choose_tile(rows: int, vectors: int, target: Target) -> tuple[int, int]:
+    """The width of a tile in vectors, and the number of tiles down the rows."""
+    choices = []
+    for width in range(1, min(vectors, _WIDEST_TILE) + 1):
+        spare = width + (1 if target.has_fused_multiply_add else 2)
+        tiles = math.ceil(rows / min(_TALLEST_TILE, (target.registers - spare) // width))
+        height = rows / tiles
+        panels = [width] * (vectors // width) + [vectors % width] * (vectors % width > 0)
+        steps = sum(max(height * each, _SUMS_IN_FLIGHT) + (height + each) / 4 for each in panels)
+        choices.append((tiles * steps, width, tiles))
+    return min(choices)[1:]
+
+
 class _Generator:
     """Emits one contraction, from the outermost loop to the innermost."""
 
@@ -64,18 +80,19 @@ class _Generator:
         widest = self.builder.target.lanes(self.dtype.itemsize)
         self.lanes = min(widest, 1 << (columns - 1).bit_length())
         vectors = math.ceil(columns / self.lanes)
-        most = _WIDEST_TILE if self.builder.target.registers > 16 else _WIDEST_TILE // 2
-        self.width = math.ceil(vectors / math.ceil(vectors / most))
+        self.width, self.tiles = _choose_tile(
+            self.shape[self.row_axis], vectors, self.builder.target
+        )
 
     def emit(self) -> None:
         for outer in self._outer(()):
             for column, count in self.builder.vectors(self.shape[-1], self.width * self.lanes):
                 counts = [min(self.lanes, count - start) for start in range(0, count, self.lanes)]
                 for row, height in self._tiles():
-                    corners = [
-                        self._corner(each, outer, row, column) for each in self.frame.operands
-                    ]
-                    self._store(corners[2], self._sums(*corners[:2], height, counts), counts)
+                    left, right, result = (
+                        self._corner(operand, outer, row, column) for operand in self.frame.operands
+                    )
+                    self._store(result, self._sums(left, right, height, counts), counts)
 
     def _outer(self, indices: tuple[Index, ...]) -> Iterator[tuple[Index, ...]]:
         axis = len(indices)
@@ -89,10 +106,8 @@ class _Generator:
 
     def _tiles(self) -> Iterator[tuple[Index, int]]:
         """The first row and the height of each tile. Heights differ by at most one."""
-        rows, target = self.shape[self.row_axis], self.builder.target
-        spare = self.width + (1 if target.has_fused_multiply_add else 2)
-        count = math.ceil(rows / min(_TALLEST_TILE, (target.registers - spare) // self.width))
-        height, taller = divmod(rows, count)
+        rows = self.shape[self.row_axis]
+        height, taller = divmod(rows, self.tiles)
         for row in self.builder.range(0, taller * (height + 1), height + 1):
             yield row, height + 1
         for row in self.builder.range(taller * (height + 1), rows, height):

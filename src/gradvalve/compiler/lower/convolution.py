@@ -26,7 +26,7 @@ _IMAGE, _FILTER, _RESULT = "nyvxugi", "vugio", "nyxgo"
 
 # A tile of fewer rows waits for its own sums, and a shorter sum is not worth storing.
 _FEWEST_TILE_ROWS = 4
-_SHORTEST_SUM = 32
+_SHORTEST_SUM = 24
 
 
 class _Named(NamedTuple):
@@ -124,8 +124,13 @@ def _convolve_to_filter(lowering: Lowering, term: Term, image: View, head: View)
         # A window's row is one run in memory, which makes tall tiles even of three channels.
         patches, weights = _with_one_run(patches), _with_one_run(weights)
     within = "u i" if weights.length("i") > weights.length("u") else "i u"
-    is_small = result.length("y") * result.length("x") < _SHORTEST_SUM
-    loops = f"{rest}v{within} nyx" if is_small else f"n{rest}v{within} yx"
+    # The head is read once for each tile, so one sum takes no more of it than it must.
+    if result.length("x") >= _SHORTEST_SUM:
+        loops = f"ny{rest}v{within} x"
+    elif result.length("y") * result.length("x") >= _SHORTEST_SUM:
+        loops = f"n{rest}v{within} yx"
+    else:
+        loops = f"{rest}v{within} nyx"
     _contract(lowering, f"{loops} {columns}", [patches, result, weights], "vg", Mode.ADD)
     return total
 

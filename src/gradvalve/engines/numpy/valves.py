@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from gradvalve.autodiff.batch import opaque_rule
 from gradvalve.autodiff.compressed import is_matrix, opened
 from gradvalve.autodiff.custom import Custom, CustomRule
@@ -32,7 +34,7 @@ def stop_gradient(x: Any) -> Array:
 
 
 def scale_gradient(x: Any, scale: Any) -> Array:
-    if is_matrix(x) and getattr(scale, "shape", ()):
+    if is_matrix(x) and np.ndim(scale):
         scale = matrices.entries_like(x, scale)
 
     def valve(values: Array) -> Array:

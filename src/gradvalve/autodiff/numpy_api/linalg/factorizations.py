@@ -119,10 +119,22 @@ def svd_operand(name: str, a: Any, hermitian: bool) -> Array:
     return from_lower(square_matrices(name, a)) if hermitian else matrices(name, a)
 
 
+def _svd_by_eigh(a: Any) -> Any:
+    """This is what gives the vectors NumPy's signs."""
+    values, vectors = eigh(a)
+    order = np.flip(np.argsort(abs(values), axis=-1), -1)
+    values = np.take_along_axis(values, order, -1)
+    u = np.take_along_axis(vectors, order[..., None, :], -1)
+    v = np.where(np.signbit(values)[..., None, :], -u, u)
+    return named_like(np.linalg.svd, u, abs(values), transposed(v))
+
+
 @implements(np.linalg.svd)
 def svd(
     a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
+    if hermitian and compute_uv:
+        return _svd_by_eigh(a)
     x = svd_operand("svd", a, hermitian)
     if not compute_uv:
         return svdvals(x)

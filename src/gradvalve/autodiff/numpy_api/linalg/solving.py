@@ -102,7 +102,7 @@ def matrix_power(a: Any, n: int) -> Array:
 
 def _rounding(x: Array) -> float:
     """The share of the largest singular value below which the others cannot be told from 0."""
-    return max(x.shape[-2:]) * float(np.finfo(x.dtype).eps)
+    return float(max(x.shape[-2:])) * float(np.finfo(x.dtype).eps)
 
 
 def _pseudoinverse(x: Array, cutoff: Any) -> Array:
