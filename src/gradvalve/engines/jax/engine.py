@@ -141,7 +141,7 @@ class JaxEngine(Engine):
             dense = [jnp.zeros_like(out) if head is None else head for head, out in pairs]
             if not tracked:
                 # JAX leaves the zeros of an unused primal on its default device.
-                return list(map(_beside, transposed(dense)[0], primals))
+                return list(map(_beside, _as_arrays(transposed(dense)[0]), primals))
             pairs = zip(dense, outputs, strict=True)
             (gradients,) = transposed([mesh.vary(h, mesh.varying_axes(out)) for h, out in pairs])
             # Along these axes the function has made one output of all the devices' work.
@@ -151,20 +151,20 @@ class JaxEngine(Engine):
                 for gradient, primal in zip(gradients, primals, strict=True)
             ]
 
-        return outputs, aux, pullback
+        return _as_arrays(outputs), aux, pullback
 
     def jvp(
         self, function: FunctionWithAux, primals: Arrays, tangents: Arrays
     ) -> tuple[Arrays, Arrays, Arrays]:
         operands = (list(primals),), (list(tangents),)
         outputs, moved, aux = jax.jvp(_on_lists(function), *operands, has_aux=True)
-        return outputs, aux, moved
+        return _as_arrays(outputs), aux, _as_arrays(moved)
 
     def vmap(self, function: FlatFunction, arrays: Arrays) -> Arrays:
         return list(jax.vmap(function)(list(arrays)))
 
     def checkpoint(self, function: FlatFunction, arrays: Arrays) -> Arrays:
-        return list(jax.checkpoint(function)(list(arrays)))
+        return _as_arrays(jax.checkpoint(function)(list(arrays)))
 
     def jit(self, function: Callable[..., Any]) -> Any:
         return Compiled(function)
@@ -193,6 +193,11 @@ def _on_lists(function: FunctionWithAux) -> FunctionWithAux:
         return list(outputs), list(aux)
 
     return listed
+
+
+def _as_arrays(results: Arrays) -> Arrays:
+    """A result that JAX knew while tracing comes back as a Python or NumPy constant."""
+    return [each if isinstance(each, jax.Array) else jnp.asarray(each) for each in results]
 
 
 def _beside(array: Array, like: Array) -> Array:
