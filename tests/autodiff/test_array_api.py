@@ -147,7 +147,7 @@ def test_the_namespace_is_found_and_describes_itself():
     gv.jit(inspected)(X)
     assert gv.Variable(X).__array_namespace__(api_version=xp.__array_api_version__) is xp
     assert xp.__array_namespace_info__().dtypes(kind="real floating")["float32"] == xp.float32
-    with pytest.raises(ValueError, match="1999.12"):
+    with pytest.raises(ValueError, match="1999"):
         gv.Variable(X).__array_namespace__(api_version="1999.12")
 
 

@@ -103,7 +103,7 @@ def finfo(type: Any, /) -> Any:
     if dtype.name == "bfloat16":
         import ml_dtypes
 
-        return ml_dtypes.finfo(dtype)
+        return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
     return np.finfo(dtype)
 
 

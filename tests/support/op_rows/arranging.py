@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from gradvalve import Variable
 from support.op_table import Row, between, booleans, integers, positive, real
 
 
@@ -62,6 +63,7 @@ ROWS = [
     Row("block", lambda x, y: np.block([[x, y], [y.T, x[0, 0]]]), real(2, 2), real(2, 1)),
     Row("splits", pieces, real(2, 3, 2)),
     Row("creation with like", created, real(3)),
+    Row("a new Variable", lambda x: x * Variable(np.arange(3, dtype=x.dtype)), real(3)),
     Row("linspace", lambda a, b: np.linspace(a, b, 4, retstep=True, axis=1), real(2), real()),
     Row("logspace", lambda a, b, c: np.logspace(a, b, 3, base=c), real(), real(2), positive()),
     Row("geomspace", lambda a, b: np.geomspace(a, b, 4), positive(), positive(2)),

@@ -17,9 +17,9 @@ def named(names, *samples, fixed=(), special_points=False):
 
 
 ROWS = [
-    named("erfc erfi erfcx", between(-1, 2, 4)),
+    named("erf erfc erfi erfcx", between(-1, 2, 4)),
     named("erfinv erfcinv ndtri logit", between(0.2, 0.8, 3)),
-    named("ndtr log_ndtr log_expit", real(4), special_points=True),
+    named("ndtr log_ndtr expit log_expit", real(4), special_points=True),
     named("exprel exp10 exp2 cosm1", real(3)),
     named("expm1 log1p cbrt round", positive(3)),
     named("entr exp1 expi", positive(3)),

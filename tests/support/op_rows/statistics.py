@@ -139,7 +139,9 @@ ROWS = [
         "interp with a period", lambda *xs: np.interp(*xs, period=5.0), real(3), rising(3), real(3)
     ),
     Row("convolve", in_each_mode(np.convolve), real(4), real(2)),
-    Row("correlate", lambda x, y: np.correlate(x, y, "same"), real(10), real(12)),
+    Row("convolve with a long kernel", np.convolve, real(11), real(9)),
+    Row("correlate", lambda x, y: np.correlate(x, y, "same"), real(2), real(5)),
+    Row("correlate with a long kernel", np.correlate, real(10), real(12)),
     Row("polyval", np.polyval, real(3), real(2, 2)),
     Row("polynomial algebra", polynomial_algebra, real(3), real(2)),
     Row("polydiv", divided, real(3), between(1, 2, 2)),

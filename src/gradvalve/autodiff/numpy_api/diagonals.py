@@ -84,16 +84,22 @@ def diag(v: Any, k: int = 0) -> Array:
     return diagflat(x, k) if x.ndim == 1 else diagonal(x, k)
 
 
+def _on_or_below(x: Array, k: int) -> Array:
+    if not x.shape:
+        raise TypeError("np.tril and np.triu need at least one axis")
+    return np.tri(x.shape[-2:][0], x.shape[-1], k, bool)
+
+
 @implements(np.tril)
 def tril(m: Any, k: int = 0) -> Array:
     x = operand(m)
-    return elementwise.where(np.tri(*x.shape[-2:], k=k, dtype=bool), x, x.dtype.type(0))
+    return elementwise.where(_on_or_below(x, k), x, x.dtype.type(0))
 
 
 @implements(np.triu)
 def triu(m: Any, k: int = 0) -> Array:
     x = operand(m)
-    return elementwise.where(np.tri(*x.shape[-2:], k=k - 1, dtype=bool), x.dtype.type(0), x)
+    return elementwise.where(_on_or_below(x, k - 1), x.dtype.type(0), x)
 
 
 def _windows(x: Array, window_shape: tuple[int, ...], axis: tuple[int, ...]) -> Array:
@@ -116,6 +122,6 @@ def sliding_window_view(
     x, widths = operand(x), as_shape(window_shape)
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim, None, True)
     # NumPy checks the widths, on an array that takes no memory.
-    stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), widths, axes)  # type: ignore[call-overload]
+    stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), widths, axes)
     step = _Strided(stride_tricks.sliding_window_view, _windows)
     return _read_only_view(step, x, window_shape=widths, axis=axes)

@@ -120,7 +120,7 @@ def histogramdd(
 def histogram2d(
     x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Array, ...]:
-    shares_edges = np.iterable(bins) and len(bins) != 2
+    shares_edges = np.iterable(bins) and len(list(bins)) != 2
     totals, edges = histogramdd(
         [x, y], [bins, bins] if shares_edges else bins, range, density, weights
     )

@@ -52,10 +52,14 @@ def _frexp(x: Array) -> tuple[Array, Array]:
     return transcendental.ldexp(x, -cast(exponent, x.dtype)), exponent
 
 
-for _ufunc in (np.deg2rad, np.radians):
-    implement_ufunc(_ufunc, lambda x: x * x.dtype.type(math.pi / 180))
-for _ufunc in (np.rad2deg, np.degrees):
-    implement_ufunc(_ufunc, lambda x: x * x.dtype.type(180 / math.pi))
+def _scaling(factor: float) -> Any:
+    return lambda x: x * x.dtype.type(factor)
+
+
+implement_ufunc(np.deg2rad, _scaling(math.pi / 180))
+implement_ufunc(np.radians, _scaling(math.pi / 180))
+implement_ufunc(np.rad2deg, _scaling(180 / math.pi))
+implement_ufunc(np.degrees, _scaling(180 / math.pi))
 implement_ufunc(np.fmax, _skipping_nan(elementwise.maximum))
 implement_ufunc(np.fmin, _skipping_nan(elementwise.minimum))
 implement_ufunc(np.copysign, lambda x, y: with_sign_of(y, abs(x)))

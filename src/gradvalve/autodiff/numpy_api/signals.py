@@ -21,7 +21,7 @@ _LONGEST_UNROLLED_KERNEL = 8
 def _one_period(knots: Array, values: Array, period: Any) -> tuple[Array, Array]:
     """The knots within one period, in order, and a neighbour from the period on either side."""
     knots = knots % period
-    order = argsort(knots, kind="stable")
+    order = argsort(knots)
     knots, values = take(knots, order), take(values, order)
     return (
         np.concatenate([knots[-1:] - period, knots, knots[:1] + period]),

@@ -24,18 +24,17 @@ from gradvalve.typing import Array
 
 @implements(np.argsort)
 def argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
+    """The stable order is a valid result for every `kind`, so NumPy only checks that."""
     x, axis = with_axis(a, axis)
     np.empty(0).sort(kind=kind, stable=stable)
-    return sorting.argsort(x, axis=axis, kind="stable" if stable else kind)
+    return sorting.argsort(x, axis=axis)
 
 
 @implements(np.sort)
 def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
-    """Every `kind` gives the same values, so NumPy only checks it."""
     x = flattened(a) if axis is None else operand(a)
     axis = normalize_axis_index(axis or 0, x.ndim)
-    np.empty(0).sort(kind=kind, stable=stable)
-    return take_along_axis(x, sorting.argsort(x, axis=axis, kind="stable"), axis)
+    return take_along_axis(x, argsort(x, axis, kind, stable=stable), axis)
 
 
 def _pivots(kth: Any, length: int, kind: str, caller: str) -> tuple[int, ...]:
@@ -64,11 +63,11 @@ def partition(a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect"
 @implements(np.lexsort)
 def lexsort(keys: Any, axis: int = -1) -> Array:
     first, *others = map(operand, keys)
-    order = argsort(first, axis, "stable")
+    order = argsort(first, axis)
     for key in others:
         if key.shape != first.shape:
             raise ValueError(f"np.lexsort: the keys have shapes {first.shape} and {key.shape}")
-        refined = argsort(take_along_axis(key, order, axis), axis, "stable")
+        refined = argsort(take_along_axis(key, order, axis), axis)
         order = take_along_axis(order, refined, axis)
     return order
 

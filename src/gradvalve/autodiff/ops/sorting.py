@@ -10,6 +10,8 @@ from gradvalve.autodiff.kinds import Stepwise
 from gradvalve.autodiff.ops.layout import all_batched, moved_axis, reshaped
 from gradvalve.typing import Array
 
+_LONG_ROW = 256
+
 
 def _ordering(name: str, function: Callable[..., Array]) -> Stepwise:
     def batch(batched: Sequence[bool], x: Array, axis: int, **options: Any) -> Array:
@@ -24,6 +26,16 @@ def _ordering(name: str, function: Callable[..., Array]) -> Stepwise:
     return op
 
 
+def _stable_order(x: Array, axis: int) -> Array:
+    if x.dtype.kind == "f" and x.shape[axis] >= _LONG_ROW:
+        # NumPy's default sort is several times as fast, and without ties there is only one order.
+        order = np.argsort(x, axis)
+        rows = np.moveaxis(np.take_along_axis(x, order, axis), axis, 0)
+        if (rows[1:] > rows[:-1]).all():
+            return order
+    return np.argsort(x, axis, kind="stable")
+
+
 def _partition_sources(x: Array, kth: tuple[int, ...], axis: int) -> Array:
     """Where `np.partition` takes each element from; `np.argpartition` may choose another order."""
     sources = np.empty(x.shape, INDEX)
@@ -32,7 +44,7 @@ def _partition_sources(x: Array, kth: tuple[int, ...], axis: int) -> Array:
     return sources
 
 
-argsort = _ordering("argsort", np.argsort)
+argsort = _ordering("argsort", _stable_order)
 argpartition = _ordering("argpartition", np.argpartition)
 partition_sources = _ordering("partition_sources", _partition_sources)
 

@@ -1,0 +1,50 @@
+"""Kernels for running products, and for the linear recurrence that is their derivative."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from gradvalve.compiler.codegen.elementwise import ELEMENTWISE
+from gradvalve.compiler.kernels.kernel import Frame, Routine
+from gradvalve.compiler.views import View
+
+
+class RowByRow(Routine):
+    """A routine that works along the last axis of views whose other axes are equal."""
+
+    def cycles(self, views: Sequence[View]) -> float:
+        return views[-1].size * 5
+
+    def batch_axes(self, views: Sequence[View]) -> Sequence[int | None] | None:
+        return (0,) * len(views) if len(views[0].shape) > 1 else None
+
+
+@dataclasses.dataclass(frozen=True)
+class RunningProduct(RowByRow):
+    """Views: the factors, and their running products."""
+
+    def emit(self, frame: Frame) -> None:
+        builder, (factors, products) = frame.builder, frame.operands
+        for row in builder.grid(factors.shape[:-1]):
+            product = builder.cell(factors.at(*row).load())
+            products.at(*row).store(product.value)
+            for index in builder.range(1, factors.shape[-1]):
+                product.value = product.value * factors.at(*row, index).load()
+                products.at(*row, index).store(product.value)
+
+    def label(self) -> str:
+        return "cumprod"
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence(RowByRow):
+    """Views: factors, terms, and `out[i] = chain(factors[i], out[i - 1]) + terms[i]`."""
+
+    def emit(self, frame: Frame) -> None:
+        builder, (factors, terms, out) = frame.builder, frame.operands
+        for row in builder.grid(terms.shape[:-1]):
+            total = builder.cell(terms.at(*row).load())
+            out.at(*row).store(total.value)
+            for index in builder.range(1, terms.shape[-1]):
+                carried = ELEMENTWISE["chain"].emit(factors.at(*row, index).load(), total.value)
+                total.value = carried + terms.at(*row, index).load()
+                out.at(*row, index).store(total.value)
