@@ -17,6 +17,7 @@ from numpy.testing import overrides
 
 from gradvalve.autodiff import transforms
 from gradvalve.autodiff.dispatch import RULES
+from gradvalve.autodiff.methods import ArrayMethods
 from gradvalve.autodiff.tensor import Tensor, assignable
 from gradvalve.compiler.binding import stage
 from gradvalve.compiler.lower.rules import has_rule
@@ -33,7 +34,7 @@ UNLISTED_KEYWORDS = {"out", "like"}
 
 
 class Traced:
-    """An argument that was a tensor. Staging needs only its shape and dtype."""
+    """An argument that was a tensor or a Variable. Staging needs only its shape and dtype."""
 
     def __init__(self, tensor):
         self.array = np.ones(tensor.shape, tensor.dtype)
@@ -82,8 +83,9 @@ def calls_by_rule(rows):
     def noting(rule):
         def noted(*args, **kwargs):
             nonlocal depth
-            if not depth or found_in(Tensor, (args, kwargs)):
-                (nested if depth else direct)[rule].append(mapped(Traced, Tensor, (args, kwargs)))
+            call = mapped(Traced, ArrayMethods, (args, kwargs))
+            if not depth or found_in(Traced, call):
+                (nested if depth else direct)[rule].append(call)
             depth += 1
             try:
                 return rule(*args, **kwargs)
