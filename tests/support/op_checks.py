@@ -165,7 +165,7 @@ def check_compiled(row):
 
 
 def check_special_points(row):
-    """Values against NumPy, and compiled gradients against eager, at every mix of special points."""
+    """Values against NumPy, and compiled gradients against eager, at all special points."""
     grids = np.meshgrid(*[SPECIAL_POINTS] * len(row.samples))
     arguments = [grid.ravel() for grid in grids]
 

@@ -1,4 +1,4 @@
-"""The table of ops. Each module in `op_rows/` has a list `ROWS`, over which the generic tests run."""
+"""The table of ops. Each module in `op_rows/` has a list `ROWS`, for the generic tests."""
 
 import importlib
 import zlib

@@ -32,7 +32,7 @@ def require_finite(total: Any, source: Record | None) -> None:
     """Raise unless `total`, which the op of `source` or else a head has added to, is finite."""
     if isinstance(total, dict) or total is None:
         return
-    is_finite = np.all(np.isfinite(total.pieces[-1][1] if isinstance(total, Rows) else total))
+    is_finite: Any = np.all(np.isfinite(total.pieces[-1][1] if isinstance(total, Rows) else total))
     # Under `vmap`, one example is enough.
     while isinstance(getattr(is_finite, "owner", None), BatchTrace):
         is_finite = np.all(is_finite.value)

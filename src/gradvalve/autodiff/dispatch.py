@@ -32,8 +32,9 @@ def implements(*functions: Hashable) -> Callable[[RuleT], RuleT]:
 
 def special_name(ufunc: Any) -> str | None:
     """The key of a ufunc of `scipy.special`, which is registered without importing SciPy."""
-    if getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
-        return f"scipy.special.{ufunc.__name__}"
+    name = ufunc.__name__
+    if getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
+        return f"scipy.special.{name}"
     return None
 
 

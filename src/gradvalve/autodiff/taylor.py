@@ -140,7 +140,7 @@ class TaylorTrace(Trace):
 
     def _tangents(self, tags: Sequence[Series | None]) -> list[Tensor | None]:
         slopes = [tag and _shifted(tag) for tag in tags]
-        return [slope and self._wrap(slope) for slope in slopes]
+        return [self._wrap(slope) if slope else None for slope in slopes]
 
     def _completed(self, results: Arrays) -> Arrays:
         """Work out every derivative now: laziness would keep all of a program, and recurse."""

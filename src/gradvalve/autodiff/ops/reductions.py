@@ -30,7 +30,7 @@ def _after_batch_axis(axes: Axes) -> Axes:
 
 def _sum(x: Array, axes: Axes) -> Array:
     wide = summing_dtype(x.dtype)
-    total = np.add.reduce(x, axes, wide, None, True)
+    total = np.add.reduce(x, axes, wide, keepdims=True)
     return total if wide is x.dtype else total.astype(x.dtype)
 
 
@@ -96,7 +96,7 @@ def _shares(out: Array, x: Array, axes: Axes) -> Array:
 def _extreme(name: str, ufunc: np.ufunc) -> General:
     op: General = General(
         name,
-        lambda x, axes: ufunc.reduce(x, axes, None, None, True),
+        lambda x, axes: ufunc.reduce(x, axes, keepdims=True),
         infer=_infer,
         batch=lambda batched, x, axes: op(x, axes=_after_batch_axis(axes)),
         vjp=lambda head, wanted, out, x, axes: [chain(head, _shares(out, x, axes))],

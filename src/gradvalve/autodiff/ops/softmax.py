@@ -23,7 +23,7 @@ def less_largest(x: Array, axis: int) -> Array:
 
 
 def _log_softmax(x: Array, axis: int) -> Array:
-    shifted = x - np.maximum.reduce(x, axis, None, None, True)
+    shifted = x - np.maximum.reduce(x, axis, keepdims=True)
     shifted -= np.log(sum_along(np.exp(shifted), axis))
     return shifted
 
@@ -67,7 +67,8 @@ def _spread(head: Array, other: Array) -> Array:
 
 
 def _batch_inner(batched: Sequence[bool], x: Array, y: Array, kept: int) -> Array:
-    return inner(*all_batched(batched, [x, y]), kept + 1)
+    x, y = all_batched(batched, [x, y])
+    return inner(x, y, kept + 1)
 
 
 _fused_inner: Bilinear = Bilinear(

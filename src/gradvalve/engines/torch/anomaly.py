@@ -17,7 +17,7 @@ class _Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.is_open = True
-        self._first_node = torch.autograd._get_sequence_nr()
+        self._first_node = torch._C._autograd._get_sequence_nr()
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -30,7 +30,7 @@ class _Watch(TorchFunctionMode):
 
     def _hook(self, tree: Any) -> None:
         tensors = [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-        pending = [tensor.grad_fn for tensor in tensors if not traces.is_wrapped(tensor)]
+        pending: list[Any] = [tensor.grad_fn for tensor in tensors if not traces.is_wrapped(tensor)]
         while pending:
             node = pending.pop()
             if node is None or node.metadata.get(__name__) is self or not node.next_functions:
