@@ -49,10 +49,10 @@ def draw_batch(random: np.random.Generator, domains: Domains) -> tuple[np.ndarra
 
 
 def domain_loss(logits):
-    """The logistic loss of calling the first half of a batch source, and the second target."""
+    """The mean logistic loss on the source half of a batch, plus that on the target half."""
     xp = gv.namespace(logits)
     source, target = logits[:HALF_BATCH], logits[HALF_BATCH:]
-    return (xp.mean(gv.nn.softplus(source)) + xp.mean(gv.nn.softplus(-target))) / 2
+    return xp.mean(gv.nn.softplus(source)) + xp.mean(gv.nn.softplus(-target))
 
 
 def present(options: argparse.Namespace, outcomes: dict[str, Outcome], samples: dict) -> None:

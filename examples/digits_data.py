@@ -36,16 +36,21 @@ def mnist() -> tuple[np.ndarray, np.ndarray]:
     return (pixels / 255).astype(np.float32).reshape(-1, 28, 28), labels.astype(np.int64)
 
 
+@cache
+def pixel_shares(side: int) -> np.ndarray:
+    """How much of each of 8 equal cells each of `side` pixels covers."""
+    return np.repeat(np.eye(side), 8, axis=0).reshape(8, side, side).mean(axis=1)
+
+
 def shrink(image: np.ndarray) -> np.ndarray:
     """An MNIST digit framed as the UCI ones are: cropped to its ink, centred, averaged to 8×8."""
-    from PIL import Image
-
     rows, columns = np.nonzero(image > INK)
     digit = image[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
     # Stretching to a square would turn a 1 into a block, and make the baseline unfairly weak.
     margins = [max(digit.shape) - length for length in digit.shape]
     square = np.pad(digit, [(margin // 2, margin - margin // 2) for margin in margins])
-    return np.asarray(Image.fromarray(square).resize((8, 8), Image.Resampling.BOX))
+    shares = pixel_shares(len(square))
+    return shares @ square @ shares.T
 
 
 def standardise(images: np.ndarray) -> np.ndarray:
@@ -56,7 +61,7 @@ def standardise(images: np.ndarray) -> np.ndarray:
 
 def mnist_to_uci(random: np.random.Generator) -> Domains:
     """4,000 MNIST and 1,200 UCI digits as rows of 64 values, with 597 UCI digits held out."""
-    require("sklearn", "PIL")
+    require("sklearn")
     from sklearn.datasets import load_digits
 
     images, labels = mnist()

@@ -33,7 +33,9 @@ class Trees:
         tried = self.visits > 0
         lowest, span = self.lowest[:, None, None], (self.highest - self.lowest)[:, None, None]
         means = self.returns / np.maximum(self.visits, 1)
-        values = np.where(tried, (means - lowest) / np.maximum(span, 1e-6), 0)
+        # An untried action counts as the best seen. Counted as the worst, it would lose to whichever
+        # came first, the policy would learn that habit, and a run could stay stuck in it.
+        values = np.where(tried, (means - lowest) / np.maximum(span, 1e-6), 1)
         total = 1 + self.visits.sum(axis=2, keepdims=True)
         weight = FIRST_CONSTANT + np.log((total + SECOND_CONSTANT + 1) / SECOND_CONSTANT)
         return np.argmax(values + weight * self.priors * np.sqrt(total) / (1 + self.visits), axis=2)

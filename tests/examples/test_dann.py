@@ -56,7 +56,7 @@ def test_the_features_descend_the_label_loss_and_climb_the_domain_loss(domains):
     label_loss = functional.cross_entropy(linear(x[:HALF_BATCH], "labels", 0), torch.tensor(labels))
     logits = linear(linear(x, "domain", 0).relu(), "domain", 1)[:, 0]
     is_target = (torch.arange(len(x)) >= HALF_BATCH).float()
-    domain_loss = functional.binary_cross_entropy_with_logits(logits, is_target)
+    domain_loss = 2 * functional.binary_cross_entropy_with_logits(logits, is_target)
 
     for part, objective in [("features", label_loss - 0.3 * domain_loss), ("domain", domain_loss)]:
         (expected,) = torch.autograd.grad(objective, params[part][0]["weight"], retain_graph=True)
