@@ -4,7 +4,7 @@ import jax
 
 from gradvalve.errors import EngineError
 
-OLDEST_JAX = (0, 7, 0)
+OLDEST_JAX = (0, 7, 2)
 
 
 def require_supported_jax() -> None:
