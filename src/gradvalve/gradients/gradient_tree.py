@@ -44,7 +44,8 @@ class GradientTree:
         leaves, structure = flatten(tree)
         engine = engine_of(leaves, "Grads", structure)
         slots, owners = find_slots(engine, leaves)
-        like = next((leaf for leaf in leaves if engine.is_floating(leaf)), None)
+        floating = [leaf for leaf in leaves if engine.is_floating(leaf)]
+        like = floating[0] if floating else None
         store = [_as_gradient(engine, leaf, like) for leaf in leaves]
         for position, leaf in enumerate(leaves):
             if is_complex(leaf):

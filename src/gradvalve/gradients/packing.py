@@ -49,7 +49,7 @@ def take_arrays(engine: Engine, tree: Tree, *, read: bool = True) -> tuple[Array
 def take_arguments(engine: Engine, tree: Tree) -> tuple[Arrays, Frame]:
     """Like `take_arrays`, but a matrix in the engine's own sparse format stays one array."""
     leaves, structure = flatten(tree)
-    if RowSparse in map(type, leaves):
+    if any(type(leaf) is RowSparse for leaf in leaves):
         return take_arrays(engine, tree)
     positions = [position for position, leaf in enumerate(leaves) if engine.is_array(leaf)]
     return [engine.read(leaves[p]) for p in positions], Frame(structure, leaves, positions)

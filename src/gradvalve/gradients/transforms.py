@@ -230,7 +230,9 @@ def named_after(f: Callable[..., Any], wrapper: _Wrapper, caller: str) -> _Wrapp
             f"{caller} takes a function, not {describe(f)}. Write gv.{caller}(f)(x)."
         )
     # The attributes of `f` are left behind: those of a module or a compiled function would mislead.
-    functools.update_wrapper(wrapper, f, updated=())
+    # The compiler of PyTorch 2.8 fails on a name that `f` lacks.
+    names = [name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(f, name)]
+    functools.update_wrapper(wrapper, f, assigned=names, updated=())
     return wrapper
 
 

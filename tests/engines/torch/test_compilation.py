@@ -57,6 +57,14 @@ def test_the_default_backend_keeps_values_and_gradients():
     assert_close(x.grad, by_every_rule(2 * x.detach()))
 
 
+def test_valves_compile_for_evaluation():
+    def evaluate(x):
+        return gv.clip_gradient([through_every_valve(x), x], max_norm=1)[0]
+
+    with torch.no_grad():
+        assert_same_bits(compiled(evaluate)(one_row_each().requires_grad_()), one_row_each())
+
+
 def test_a_tree_keeps_its_bits():
     x = tensor([math.inf, math.nan, -0.0, 0.1], requires_grad=True)
     result = compiled(lambda x: gv.scale_gradient({"a": [x], "n": 3}, 0.3))(x)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 
 import pytest
 import torch
@@ -118,10 +119,12 @@ class Indirect(nn.Module):
         self.steps = [self.a, {"method": self.b.forward}]
         self.closure = lambda x: self.c(x)
         self.partial = functools.partial(nn.functional.linear, weight=self.d.weight)
+        self.last = nn.Linear(3, 3)
+        self.helper = types.SimpleNamespace(layers=[self.last])
         self.register_forward_hook(self.finish)
 
     def finish(self, module, inputs, output):
-        return self.e(output)
+        return self.helper.layers[0](self.e(output))
 
     def forward(self, x):
         return self.partial(self.closure(self.steps[1]["method"](self.steps[0](x))))
@@ -175,6 +178,30 @@ def test_a_replaced_buffer_reaches_the_module():
     module = nn.Sequential(built(nn.Linear, 3, 1), Counter())
     gv.grad(loss)(module)
     assert module[1].count == 2
+
+
+def test_other_attributes_are_set_on_the_copy_alone():
+    module = built(nn.Linear, 3, 1)
+    module.was_called = False
+    module.register_forward_pre_hook(lambda module, args: setattr(module, "was_called", True))
+    gv.grad(loss)(module)
+    assert not module.was_called
+    by_collect(module)
+    assert module.was_called
+
+
+def test_the_owner_of_a_hook_receives_what_it_records():
+    class Recorder:
+        def __init__(self, module):
+            self.module = module
+            module.register_forward_hook(self.record)
+
+        def record(self, module, inputs, output):
+            self.output = output
+
+    recorder = Recorder(built(nn.Linear, 3, 1))
+    gv.grad(loss)(recorder.module)
+    assert recorder.output.shape == (4, 1)
 
 
 def test_a_parameter_shared_by_two_modules_is_counted_once():

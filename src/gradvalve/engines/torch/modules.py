@@ -9,7 +9,7 @@ import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -106,7 +106,9 @@ def _stand_in(root: Module, replacements: dict[int, Any]) -> Module:
             kind = type(value)
             if kind in _PLAIN_TYPES or (kind is OrderedDict and not value) or name in _TABLES:
                 continue
-            attributes[name] = _redirected(value, replacements, _SEARCH_DEPTH)
+            if id(value) not in replacements:
+                replacements[id(value)] = _redirected_attribute(value, replacements)
+            attributes[name] = replacements[id(value)]
         for table in ("_parameters", "_modules"):
             entries = attributes[table] = attributes[table].copy()
             for name, entry in entries.items():
@@ -118,6 +120,22 @@ def _stand_in(root: Module, replacements: dict[int, Any]) -> Module:
             }
     stand_in: Module = replacements[id(root)]
     return stand_in
+
+
+def _redirected_attribute(value: Any, replacements: dict[int, Any]) -> Any:
+    """Like `_redirected`, but also looks into a helper object that the module itself holds.
+
+    Objects further away are left alone: a hook's owner, say, must receive what the hook records.
+    """
+    fields = getattr(value, "__dict__", None)
+    if not fields or _parts(value) or isinstance(value, type | ModuleType | torch.Tensor):
+        return _redirected(value, replacements, _SEARCH_DEPTH)
+    new_fields = _redirected(fields, replacements, _SEARCH_DEPTH)
+    if new_fields is fields:
+        return value
+    helper = copy.copy(value)
+    vars(helper).update(new_fields)
+    return helper
 
 
 def _redirected(value: Any, replacements: dict[int, Any], depth: int) -> Any:

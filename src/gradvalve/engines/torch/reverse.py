@@ -9,7 +9,13 @@ result depends on something that wants a gradient.
 import torch
 from torch import Tensor
 
-from gradvalve.engines.protocol import Arrays, FlatFunction, FunctionWithAux, Recording
+from gradvalve.engines.protocol import (
+    Arrays,
+    FlatFunction,
+    FunctionWithAux,
+    Recording,
+    is_sole_reference,
+)
 from gradvalve.engines.torch import functorch, graph, sparse, traces
 from gradvalve.engines.torch.traces import STATE
 from gradvalve.errors import EngineError, TraceError
@@ -70,8 +76,11 @@ class GraphRecording(Recording):
         wanted = self._recording_parameters()
         _require_graph(loss)
         record = (STATE.in_transform or traces.in_func()) and torch.is_grad_enabled()
-        found = iter(_sweep([loss], [head], wanted, retain=retain, record=record))
-        gradients = [next(found) if leaf.requires_grad else None for leaf in self.parameters]
+        # The collector keeps these gradients, so none may be a buffer that the caller writes again:
+        # a view of the head, or what a custom rule returned.
+        found = _sweep([loss], [head.clone()], wanted, retain=retain, record=record)
+        kept = iter([_unshared(found, index) for index in range(len(found))])
+        gradients = [next(kept) if leaf.requires_grad else None for leaf in self.parameters]
         return loss if record else loss.detach(), gradients
 
     def _recording_parameters(self) -> Arrays:
@@ -85,6 +94,12 @@ class GraphRecording(Recording):
                     "gv.variables(params) or .requires_grad_(), or use collect(f, *args)."
                 )
         return wanted
+
+
+def _unshared(gradients: Arrays, index: int) -> Tensor | None:
+    is_private = gradients[index] is None or is_sole_reference(gradients, index)
+    gradient: Tensor = gradients[index]
+    return gradient if is_private else gradient.clone()
 
 
 def _require_graph(loss: Tensor) -> None:
@@ -174,6 +189,9 @@ def _settled(gradient: Tensor | None, primal: Tensor) -> Tensor | None:
         return None
     if primal.layout is not torch.strided:
         return sparse.on_pattern(gradient, primal)
+    if sparse.is_sparse(gradient):
+        # Its indices are the very ids that were looked up, which a loader may overwrite.
+        return gradient.clone()
     if gradient._is_view() and not traces.may_be_differentiated(gradient):
         # This lets go of the view's base, which would count as a second owner of the memory.
         return gradient.detach()

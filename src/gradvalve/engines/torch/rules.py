@@ -30,7 +30,7 @@ def hook_gradient(arrays: Arrays, hook: FlatFunction, name: str) -> Arrays:
         return _apply(_Hook, hook, name, *arrays)
     arrays = _refreshed(arrays)
     if _can_compile(arrays):
-        return _apply(_CompiledHook, hook, *arrays)
+        return _apply(_CompiledHook, hook, *arrays) if _any_recorded(arrays) else arrays
     return traces.call_uncompiled(_apply, _Hook, hook, name, *arrays)
 
 
@@ -44,12 +44,12 @@ def custom_gradient(
         if not _can_compile(arrays):
             return traces.call_uncompiled(custom_gradient, function, arrays, vjp, jvp, name)
     outputs = _evaluate(function, [array.detach() for array in arrays])
-    if is_compiling and not any(output.requires_grad for output in outputs):
-        outputs = _apply(_CompiledRules, vjp, len(outputs), *outputs, *arrays)
-    elif is_compiling:
-        outputs = traces.call_uncompiled(_attach_rules, outputs, arrays, vjp, jvp, name)
-    else:
+    if not is_compiling:
         outputs = _attach_rules(outputs, arrays, vjp, jvp, name)
+    elif _any_recorded(outputs):
+        outputs = traces.call_uncompiled(_attach_rules, outputs, arrays, vjp, jvp, name)
+    elif _any_recorded(arrays):
+        outputs = _apply(_CompiledRules, vjp, len(outputs), *outputs, *arrays)
     # The rules have saved the outputs, which an in-place op after the valve must not reach.
     return [output.clone() for output in outputs]
 
@@ -75,8 +75,12 @@ def _can_compile(arrays: Arrays) -> bool:
     levels = traces.func_levels()
     if not levels:
         return True
-    is_recorded = any(array.requires_grad for array in arrays)
-    return COMPILES_RULES_UNDER_GRAD and levels == ("Grad",) and is_recorded
+    return COMPILES_RULES_UNDER_GRAD and levels == ("Grad",) and _any_recorded(arrays)
+
+
+def _any_recorded(arrays: Arrays) -> bool:
+    # With nothing to record, the compiler calls a `forward` that takes `*args` wrongly.
+    return torch.is_grad_enabled() and any(array.requires_grad for array in arrays)
 
 
 def _evaluate(function: FlatFunction, arrays: Arrays) -> Arrays:

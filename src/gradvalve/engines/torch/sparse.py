@@ -95,7 +95,12 @@ def add(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _coordinates(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.is_sparse else tensor.to_sparse(layout=torch.sparse_coo)).coalesce()
+    if not tensor.is_sparse:
+        return tensor.to_sparse(layout=torch.sparse_coo).coalesce()
+    if tensor.dtype in (torch.float16, torch.bfloat16) and not tensor.is_coalesced():
+        # A sum in half precision stops growing after a few hundred repeats.
+        return tensor.float().coalesce().to(tensor.dtype)
+    return tensor.coalesce()
 
 
 def _layout_of(tensor: Tensor) -> Callable[[Tensor], Tensor]:
