@@ -167,3 +167,29 @@ def test_row_sparse_is_one_leaf_but_two_arrays():
 def test_a_prefix_must_fit():
     with pytest.raises(gv.StructureError, match=r"\['b'\]: it is missing"):
         spread_prefix({"a": 0}, flatten({"a": [1, 2], "b": 3})[1], "vmap")
+
+
+def test_a_dataclass_keeps_derived_settings():
+    @dataclass
+    class Model:
+        weight: object
+
+        def __post_init__(self):
+            self.activation, self.shape, self.last = np.square, (1, 2), lambda x: x[0, 1]
+
+    def loss(model):
+        return model.last(model.activation(model.weight).reshape(model.shape))
+
+    assert gv.grad(loss)(Model(np.array([1.0, 3.0]))).weight.tolist() == [0, 6]
+
+
+def test_a_dataclass_never_falls_back_on_its_class_attribute():
+    @dataclass
+    class Model:
+        weight: float
+        gain = 1.0
+
+    model = Model(3.0)
+    model.gain = 2.0
+    with pytest.raises(gv.StructureError, match=r"Model\.gain.*field"):
+        gv.grad(lambda model: model.weight * model.gain)(model)

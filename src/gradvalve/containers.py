@@ -7,12 +7,16 @@ through a hook that is asked once for each type not seen before. Everything else
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from enum import Enum
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from gradvalve.errors import StructureError
 from gradvalve.memo import memoized
+
+_SETTINGS = (int, str, range, type, Enum, np.integer, np.bool_, np.dtype, np.ufunc)
 
 
 class Container:
@@ -151,14 +155,20 @@ class _Dataclass(Container):
         self.names = tuple(field.name for field in dataclasses.fields(kind))
 
     def open(self, node: Any) -> tuple[Iterable[Any], Hashable]:
-        # Counts and names that `__post_init__` worked out survive. A derived float or array does
-        # not: as a constant it would silently drop its share of the gradient.
-        extras = tuple(
-            (name, value)
-            for name, value in getattr(node, "__dict__", {}).items()
-            if name not in self.names and (value is None or isinstance(value, int | str))
-        )
-        return [getattr(node, name) for name in self.names], extras
+        # Settings that `__post_init__` worked out survive. A derived float or array does not: as
+        # a constant it would silently drop its share of the gradient.
+        extras = []
+        for name, value in getattr(node, "__dict__", {}).items():
+            if name in self.names:
+                continue
+            if _is_setting(value):
+                extras.append((name, value))
+            elif hasattr(self.kind, name) and not hasattr(getattr(self.kind, name), "__get__"):
+                raise StructureError(
+                    f"{self.kind.__name__}.{name} is set on the instance but is not a field, so a "
+                    "rebuilt tree would have the class's value instead. Annotate it, as a field."
+                )
+        return [getattr(node, name) for name in self.names], tuple(extras)
 
     def rebuild(self, layout: Any, children: list[Any]) -> Any:
         node: Any = object.__new__(self.kind)
@@ -171,6 +181,15 @@ class _Dataclass(Container):
 
     def agree(self, layout: Any, other: Any) -> bool:
         return True
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether `value` is hashable, and cannot have been computed from a parameter."""
+    if type(value) is tuple:
+        return all(map(_is_setting, value))
+    if isinstance(value, FunctionType):
+        return value.__closure__ is None and _is_setting(value.__defaults__)
+    return value is None or isinstance(value, _SETTINGS)
 
 
 def _sort_keys(keys: tuple[Any, ...]) -> tuple[Any, ...]:
