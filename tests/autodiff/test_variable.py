@@ -1,5 +1,6 @@
 import copy
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -67,3 +68,35 @@ def test_a_copy_is_a_variable_of_its_own(clone):
     other = clone(variable)
     other += 1
     assert (variable.item(), other.item()) == (1, 2)
+
+
+def test_arithmetic_in_place_on_a_followed_variable_is_refused():
+    bias, weight, average = (gv.Variable(np.ones(2)) for _ in range(3))
+    with gv.GradientCollector([bias, weight]):
+        with pytest.raises(gv.TraceError, match=r"h = h \+ x"):
+            bias += 3 * weight
+        with pytest.raises(gv.TraceError, match="assign"):
+            bias[0] = 3 * weight[0]
+        assert bias.numpy().tolist() == [1, 1]
+        average += 3 * weight
+        bias -= np.ones(2)
+    assert (average.numpy().tolist(), bias.numpy().tolist()) == ([4, 4], [0, 0])
+
+
+def test_a_large_constant_variable_is_kept_without_a_copy_and_as_it_was():
+    frozen, x = gv.Variable(np.ones((500, 500))), np.ones(500)
+    tracemalloc.start()
+    _, pullback = gv.vjp(lambda x: frozen.T @ (frozen @ x), x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < frozen.nbytes / 4
+    frozen.assign(0.0)
+    assert np.all(pullback(x)[0] == 500 * 500)
+
+
+@pytest.mark.parametrize("value", [None, "text", {"w": 1.0}])
+def test_what_is_no_array_is_named(value):
+    with pytest.raises(gv.NotDifferentiableError, match=rf"gv.Variable.*{type(value).__name__}"):
+        gv.Variable(value)
+    with pytest.raises(gv.NotDifferentiableError, match=r"Variable\.assign"):
+        gv.Variable(1.0).assign(value)

@@ -98,7 +98,7 @@ def _unary(ufunc: np.ufunc) -> Callable[[Any], Array]:
 
 def _in_place(function: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Array]:
     def method(self: ArrayMethods, other: Any) -> Array:
-        return self._updated(function(self, other))
+        return self._updated(function(self, other), other)
 
     return method
 
@@ -129,8 +129,8 @@ class ArrayMethods:
         """The present value, for a `use` through which no gradient is expected."""
         raise NotImplementedError
 
-    def _updated(self, value: Array) -> Array:
-        """What `x` is after `x += ...` has computed `value`."""
+    def _updated(self, value: Array, operand: Any) -> Array:
+        """What `x` is after `x += operand` has computed `value`."""
         raise NotImplementedError
 
     def __setitem__(self, index: Any, value: Any) -> None:

@@ -14,11 +14,10 @@ from gradvalve.autodiff.op import Op, Params, Protect, protected
 from gradvalve.autodiff.record import Heads, Record, Rows, leaf
 from gradvalve.autodiff.tensor import Tensor, private, snapshot
 from gradvalve.autodiff.trace import Trace
+from gradvalve.autodiff.variable import LARGE_BYTES, is_variable_memory
 from gradvalve.locations import user_location
 from gradvalve.sparse import RowSparse
 from gradvalve.typing import Array
-
-_WORTH_SHARING_BYTES = 1 << 14
 
 
 class _CustomCall:
@@ -133,8 +132,10 @@ class ReverseTrace(Trace):
         """
         if not isinstance(constant, np.ndarray):
             return constant if isinstance(constant, np.generic) else snapshot(constant)
-        if constant.nbytes < _WORTH_SHARING_BYTES or constant.itemsize > 8:
+        if constant.nbytes < LARGE_BYTES or constant.itemsize > 8:
             return np.array(constant)
+        if is_variable_memory(constant):
+            return constant
         memory = constant if constant.base is None else constant.base
         key = id(memory), constant.shape, constant.strides, constant.dtype
         earlier = self._copies[key]() if key in self._copies else None

@@ -1,6 +1,7 @@
 """The backward pass: a loop over records, newest first, that sums each one's gradient.
 
-Broadcast axes are summed and the dtype is restored here, once, so that no rule has to.
+Broadcast axes are summed and the dtype is restored here, once, so that no rule has to. Half
+precision would stall after a few hundred terms, so it is added up in float32 and rounded once.
 """
 
 import heapq
@@ -11,6 +12,7 @@ import numpy as np
 
 from gradvalve.autodiff.anomaly import is_watching, require_finite
 from gradvalve.autodiff.checkpoint import Deferred
+from gradvalve.autodiff.dtypes import summing_dtype
 from gradvalve.autodiff.kinds import Linear
 from gradvalve.autodiff.ops import valves
 from gradvalve.autodiff.ops.elementwise import add, chain
@@ -27,6 +29,8 @@ from gradvalve.typing import Array
 def fitted(gradient: Array, record: Record) -> Array:
     """`gradient` with the shape and dtype of the value that `record` made."""
     if gradient.shape != record.shape:
+        if gradient.dtype.itemsize < record.dtype.itemsize:
+            gradient = cast(gradient, record.dtype)
         gradient = sum_to(gradient, record.shape)
     return cast(gradient, record.dtype)
 
@@ -34,7 +38,7 @@ def fitted(gradient: Array, record: Record) -> Array:
 def _added_rows(total: Array | None, rows: Rows, record: Record) -> Array:
     start = zeros(record.shape, record.dtype) if total is None else total
     indices, values = rows.joined()
-    return scatter_add(start, values, indices)
+    return scatter_add(start, cast(values, start.dtype), indices)
 
 
 class _Sweep:
@@ -43,6 +47,8 @@ class _Sweep:
         self.totals: dict[Record, Any] = {}
         self.writable: set[Record] = set()
         """The records whose total is an array that this sweep made, and may add into."""
+        self.widened: set[Record] = set()
+        """The records of half precision whose total is in float32."""
 
     def add(self, record: Record, gradient: Any) -> None:
         kind = type(gradient)
@@ -57,6 +63,10 @@ class _Sweep:
             self.totals[record] = gradient
         elif type(total) is Rows:
             self.totals[record] = _added_rows(gradient, total, record)
+        elif record.dtype.itemsize < 4:
+            wide = summing_dtype(record.dtype)
+            self.totals[record] = add(cast(total, wide), cast(gradient, wide))
+            self.widened.add(record)
         elif type(total) is not np.ndarray or type(gradient) is not np.ndarray:
             self.totals[record] = add(total, gradient)
         elif record in self.writable:
@@ -88,11 +98,16 @@ class _Sweep:
         total = self.totals.get(parent)
         if type(total) is Rows or any(isinstance(x, Tensor) for x in (head, total, *kept)):
             return False
+        dtype = parent.dtype
+        if head.dtype.itemsize < 4:
+            dtype = summing_dtype(dtype)
+            head = head.astype(dtype)
+            self.widened.add(parent)
         if total is None:
             heapq.heappush(self.waiting, (parent.rank, parent))
-            total = np.zeros(parent.shape, parent.dtype)
+            total = np.zeros(parent.shape, dtype)
         elif parent not in self.writable or type(total) is not np.ndarray:
-            total = np.array(total)
+            total = np.array(total, dtype)
         self.totals[parent] = total
         self.writable.add(parent)
         record.op.transpose_into(total, head, *kept[1:], **record.params)
@@ -165,6 +180,8 @@ def sweep(seeds: Iterable[tuple[Record, Array]], *, free: bool) -> dict[Record, 
                 require_finite(head, None)
         while state.waiting:
             _, record = heapq.heappop(state.waiting)
+            if state.widened and record in state.widened:
+                state.totals[record] = cast(state.totals[record], record.dtype)
             if record.op is None:
                 continue
             state.step(record)

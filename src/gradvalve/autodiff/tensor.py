@@ -60,7 +60,7 @@ class Tensor(ArrayMethods):
     def _contents(self, use: str) -> Array:
         return contents(self, use)
 
-    def _updated(self, value: Array) -> Array:
+    def _updated(self, value: Array, operand: Any) -> Array:
         if not self.shape:
             # NumPy's reductions and elements are scalars, which `+=` replaces and never changes.
             return value

@@ -5,7 +5,8 @@ copied on the way in and results on the way out, so that nothing a user holds sh
 what a rule keeps.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeAlias
 
@@ -14,8 +15,10 @@ import numpy as np
 from gradvalve.autodiff.batch import BatchTrace
 from gradvalve.autodiff.checkpoint import Region
 from gradvalve.autodiff.custom import Arrays, FlatFunction
+from gradvalve.autodiff.dtypes import summing_dtype
 from gradvalve.autodiff.forward import ForwardTrace
 from gradvalve.autodiff.numpy_api.operands import operand
+from gradvalve.autodiff.op import Spec
 from gradvalve.autodiff.ops.valves import stop_gradient
 from gradvalve.autodiff.record import Record, Rows, leaf
 from gradvalve.autodiff.reverse import ReverseTrace
@@ -52,23 +55,35 @@ def _settled(results: Sequence[Any]) -> Arrays:
     return [unwrap_finished(operand(result)) for result in results]
 
 
+def _result(x: Array) -> Array:
+    """`x` for the user. With no axes it is a scalar, as NumPy's own sums and products are."""
+    x = released(x)
+    return x[()] if type(x) is np.ndarray and not x.shape else x
+
+
 def _handed_out(trace: Trace, results: Arrays) -> Arrays:
-    return [released(trace.stripped(result)) for result in results]
+    return [_result(trace.stripped(result)) for result in results]
 
 
 def _or_zeros(tangent: Array | None, primal: Array) -> Array:
-    return np.zeros(primal.shape, primal.dtype)[()] if tangent is None else released(tangent)
+    return np.zeros(primal.shape, primal.dtype)[()] if tangent is None else _result(tangent)
 
 
-def _gradients(totals: dict[Record, Any], leaves: Sequence[Record], heads: Arrays) -> Arrays:
-    """Each leaf's gradient, as an array that nothing else holds."""
+def _gradients(
+    totals: dict[Record, Any], leaves: Iterable[Record], heads: Arrays, are_scalars: Iterable[bool]
+) -> Arrays:
+    """Each leaf's gradient: a scalar for a scalar, or else an array that nothing else holds."""
     seen = {id(head) for head in heads}
     gradients = []
-    for record in leaves:
+    for record, is_scalar in zip(leaves, are_scalars, strict=False):
         total = totals.get(record)
         if isinstance(total, Rows):
             indices, values = map(released, total.joined())
             total = RowSparse.unchecked(indices, values, record.shape)
+        elif is_scalar:
+            total = _result(total)
+        elif isinstance(total, np.generic):
+            total = np.array(total)
         elif type(total) is not np.ndarray or total.base is not None or id(total) in seen:
             total = released(total)
         seen.add(id(total))
@@ -91,6 +106,7 @@ def vjp(
         inputs = map(_like, primals, map(trace.watch, values, leaves))
         outs, aux = map(_settled, function(list(inputs)))
     records = [trace.record_of(out) for out in outs]
+    are_scalars = [isinstance(primal, float | np.generic) for primal in primals]
 
     def pullback(heads: Arrays) -> Arrays:
         heads = [None if head is None else snapshot(operand(head)) for head in heads]
@@ -99,7 +115,7 @@ def vjp(
             for record, head in zip(records, heads, strict=True)
             if record is not None and head is not None
         ]
-        return _gradients(sweep(seeds, free=once), leaves, heads)
+        return _gradients(sweep(seeds, free=once), leaves, heads, are_scalars)
 
     return _handed_out(trace, outs), _handed_out(trace, aux), pullback
 
@@ -112,7 +128,12 @@ def _only_collectors_differentiate() -> bool:
 def _stopped(x: Any) -> Any:
     if isinstance(x, RowSparse):
         return x.with_values(_stopped(x.values))
-    return _like(x, released(stop_gradient(operand(x)))) if isinstance(x, Tensor) else x
+    return _like(x, _result(stop_gradient(operand(x)))) if isinstance(x, Tensor) else x
+
+
+def detached(x: Array) -> Array:
+    """`x`, stopped unless a transform that differentiates is open: collectors do not count."""
+    return _stopped(x) if _only_collectors_differentiate() else x
 
 
 def _hidden_from_collectors(
@@ -179,7 +200,10 @@ class CollectorTrace(ReverseTrace):
         super().__init__()
         self.is_watching = True
         self._variables = variables
-        self._leaves = {id(variable): leaf(variable) for variable in variables}
+        self._leaves = {
+            id(variable): leaf(Spec(variable.shape, summing_dtype(variable.dtype)))
+            for variable in variables
+        }
 
     def read(self, variable: Variable, value: Array) -> Array:
         record = self._leaves.get(id(variable))
@@ -203,8 +227,8 @@ class CollectorTrace(ReverseTrace):
         head = snapshot(self.stripped(self._up_to_here(head)))
         record = self.record_of(loss)
         totals = sweep([] if record is None else [(record, head)], free=not retain)
-        gradients = _gradients(totals, list(self._leaves.values()), [head])
-        loss = released(self.stripped(loss))
+        gradients = _gradients(totals, self._leaves.values(), [head], itertools.repeat(False))
+        loss = _result(self.stripped(loss))
         if _only_collectors_differentiate():
             return _stopped(loss), list(map(_stopped, gradients))
         return loss, gradients

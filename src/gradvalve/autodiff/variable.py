@@ -7,11 +7,12 @@ that a collector can record it and a compiler can make it an input.
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any
 
 import numpy as np
 
-from gradvalve.autodiff.dispatch import RULES, unsupported
+from gradvalve.autodiff.dispatch import RULES
 from gradvalve.autodiff.methods import ArrayMethods
 from gradvalve.autodiff.ops.indexing import scatter_set
 from gradvalve.autodiff.ops.layout import broadcast, cast
@@ -26,8 +27,20 @@ from gradvalve.autodiff.tensor import (
 )
 from gradvalve.autodiff.trace import Trace, open_traces
 from gradvalve.autodiff.views import READ_ONLY
-from gradvalve.errors import StructureError, TraceError
+from gradvalve.autodiff.writers import WRITERS, Writing, wait_for_writers
+from gradvalve.errors import NotDifferentiableError, StructureError, TraceError
 from gradvalve.typing import Array
+
+LARGE_BYTES = 1 << 14
+"""From this size on, sparing a copy of an array is worth some bookkeeping."""
+
+_LARGE_BUFFERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def is_variable_memory(array: Array) -> bool:
+    """Whether `array` is a large Variable's buffer, or a view of it: while held, it stays."""
+    memory = array if array.base is None else array.base
+    return _LARGE_BUFFERS.get(id(memory)) is memory
 
 
 class StateTrace(Trace):
@@ -71,14 +84,12 @@ class Variable(ArrayMethods):
     """A read-only array that owns its memory, written in place only while nothing else holds it."""
 
     def __init__(self, array: Any) -> None:
-        value = RULES["operand"](array)
+        value = _operand(array, "gv.Variable")
         if is_differentiated(value) and not isinstance(array, Variable):
             raise TraceError(
                 "gv.Variable: this value is being differentiated, and a Variable would drop its "
                 "gradient. Use the value itself, or pass gv.stop_gradient(value)."
             )
-        if value.dtype.kind == "c":
-            raise unsupported("A complex Variable")
         self.shape, self.dtype = value.shape, value.dtype
         stager = open_state_trace()
         if stager is None:
@@ -91,6 +102,8 @@ class Variable(ArrayMethods):
         """Take `buffer`, a C-contiguous array that owns its memory and that nothing else holds."""
         buffer.flags.writeable = False
         self.buffer = buffer
+        if buffer.nbytes >= LARGE_BYTES and id(buffer) not in _LARGE_BUFFERS:
+            _LARGE_BUFFERS[id(buffer)] = buffer
 
     def is_unshared(self) -> bool:
         """Whether nothing else holds the buffer or a view of it, so that it may be overwritten."""
@@ -99,6 +112,8 @@ class Variable(ArrayMethods):
     def read(self) -> Array:
         """The value, as the open traces see it."""
         value = self.buffer
+        if WRITERS:
+            wait_for_writers((self,))
         for trace in open_traces():
             value = trace.read(self, value)
         if isinstance(value, Tensor):
@@ -122,9 +137,7 @@ class Variable(ArrayMethods):
             stager.write(self, broadcast(value, self.shape))
             return
         value = contents(value, "Variable.assign")
-        buffer = self._own_buffer(keep_contents=False)
-        buffer[...] = value
-        self.adopt(buffer)
+        self._overwrite(..., value)
 
     def assign_rows(self, indices: Array, values: Array) -> None:
         """Replace some rows, at their cost alone."""
@@ -134,27 +147,29 @@ class Variable(ArrayMethods):
             stager.write(self, scatter_set(stop_gradient(self.read()), values, indices))
             return
         indices, values = (contents(part, "Variable.assign") for part in (indices, values))
-        buffer = self._own_buffer(keep_contents=True)
-        try:
-            buffer[indices] = values
-        finally:
-            self.adopt(buffer)
+        self._overwrite(indices, values)
+
+    def _overwrite(self, index: Any, values: Array) -> None:
+        with Writing((self,), (0,)):
+            buffer = self._own_buffer(keep_contents=index is not ...)
+            buffer.flags.writeable = True
+            try:
+                buffer[index] = values
+            finally:
+                self.adopt(buffer)
 
     def _writable(self, value: Any, method: str) -> Array:
-        value = unwrap_finished(stop_gradient(RULES["operand"](value)))
+        value = unwrap_finished(stop_gradient(_operand(value, f"Variable.{method}")))
         if self.dtype.kind in "biu" and not np.can_cast(value.dtype, self.dtype, "same_kind"):
             raise StructureError(
                 f"Variable.{method}: {value.dtype} values would be rounded to fit this Variable "
                 f"of {self.dtype}. Make the Variable from floating-point numbers."
             )
-        if value.dtype.kind == "c":
-            raise unsupported("A complex Variable")
         return cast(snapshot(value), self.dtype)
 
     def _own_buffer(self, *, keep_contents: bool) -> Any:
         if not self.is_unshared():
             return self.buffer.copy() if keep_contents else np.empty(self.shape, self.dtype)
-        self.buffer.flags.writeable = True
         return self.buffer
 
     def _untraced(self) -> Array | None:
@@ -164,11 +179,22 @@ class Variable(ArrayMethods):
     def _contents(self, use: str) -> Array:
         return contents(self.read(), use)
 
-    def _updated(self, value: Array) -> Variable:
+    def _updated(self, value: Array, operand: Any) -> Variable:
+        self._require_no_lost_gradient(operand)
         self.assign(value)
         return self
 
+    def _require_no_lost_gradient(self, operand: Any) -> None:
+        """`h = bias; h += x @ w` reads as arithmetic, but would move `bias` and cut off `w`."""
+        if is_differentiated(operand) and is_differentiated(self.read()):
+            raise TraceError(
+                "Writing in place to a Variable that a GradientCollector follows would change the "
+                "parameter, and drop the gradient of the value written. To compute, write "
+                "`h = h + x`, or start from variable.copy(). To change it, use variable.assign."
+            )
+
     def __setitem__(self, index: Any, value: Any) -> None:
+        self._require_no_lost_gradient(value)
         changed = assignable(self.read())
         changed[index] = value
         self.assign(changed)
@@ -178,6 +204,17 @@ class Variable(ArrayMethods):
 
     def __repr__(self) -> str:
         return f"Variable({np.array2string(self.buffer, separator=', ')}, dtype={self.dtype})"
+
+
+def _operand(value: Any, caller: str) -> Array:
+    try:
+        return RULES["operand"](value)
+    except NotDifferentiableError:
+        raise NotDifferentiableError(
+            f"{caller}: a Variable holds one dense array of real numbers, which this "
+            f"{type(value).__name__} is not. For a container of arrays, use gv.variables(tree); "
+            "hold a complex array as two real ones."
+        ) from None
 
 
 def _references(variable: Variable) -> int:

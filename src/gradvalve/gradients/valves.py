@@ -199,7 +199,8 @@ def _scale_by_array(x: Tree, scale: Any, negate: bool, caller: str) -> Tree:
         if engine.is_floating(factor):
             factor = engine.stop_gradient(factor)
         else:
-            factor = cast(engine, engine.read(factor), leaf.dtype)
+            dtype = leaf.dtype if leaf.dtype.itemsize >= 4 else engine.namespace.float32
+            factor = cast(engine, engine.read(factor), dtype)
         return engine.scale_gradient(leaf, -factor if negate else factor, caller)
 
     if shape_of(scale) and any(type(leaf) is RowSparse for leaf in flatten(x)[0]):

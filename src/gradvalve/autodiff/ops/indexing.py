@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradvalve.autodiff.dtypes import INDEX, DType
+from gradvalve.autodiff.dtypes import INDEX, DType, summing_dtype
 from gradvalve.autodiff.kinds import JointlyLinear, Linear, Stepwise
 from gradvalve.autodiff.ops.elementwise import where
 from gradvalve.autodiff.ops.layout import all_batched, broadcast, moved_axis, reshaped
@@ -58,9 +58,9 @@ gather: Linear = Linear(
 
 
 def _scatter_add(x: Array, values: Array, *indices: Array) -> Array:
-    out = np.array(x, order="C")
-    _add_at(out, values, *indices)
-    return out
+    out = np.array(x, summing_dtype(x.dtype), order="C")
+    _add_at(out, values if out.dtype == x.dtype else values.astype(out.dtype), *indices)
+    return out.astype(x.dtype, copy=False)
 
 
 def _scatter_set(x: Array, values: Array, *indices: Array) -> Array:

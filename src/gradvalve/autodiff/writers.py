@@ -1,0 +1,79 @@
+"""Keeping other threads off a Variable's buffer while it is overwritten in place.
+
+A writer overwrites a buffer only if nothing else holds it, but another thread may take hold of it
+just after that check. So a writer announces itself first, and a reader takes the buffer and then
+waits for the writers at work on it. Any later writer finds the buffer held, and makes a new one.
+"""
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+WRITERS: list["Writing"] = []
+"""Oldest first. Nearly always empty, which is all that a reader needs to look at."""
+
+
+class Writing:
+    """A block that overwrites the Variables at `positions` of `sources`, and may read the rest.
+
+    It starts once the earlier blocks that it would disturb, or be disturbed by, have ended.
+    """
+
+    __slots__ = ("_lock", "_positions", "_sources", "_thread", "has_started")
+
+    def __init__(self, sources: Sequence[Any], positions: Sequence[int]) -> None:
+        self._sources = sources
+        self._positions = positions
+        self._thread = threading.get_ident()
+        self._lock = threading.Lock()
+        self.has_started = False
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        WRITERS.append(self)
+        if len(WRITERS) > 1:
+            try:
+                self._take_turn()
+            except BaseException:
+                self.__exit__()
+                raise
+        self.has_started = True
+
+    def __exit__(self, *exception: object) -> None:
+        WRITERS.remove(self)
+        self._lock.release()
+
+    def _take_turn(self) -> None:
+        for earlier in WRITERS.copy():
+            if earlier is self:
+                return
+            if earlier.writes_any(self._sources) or self.writes_any(earlier._sources):
+                earlier.wait()
+
+    def writes_any(self, sources: Sequence[Any]) -> bool:
+        """Whether one of `sources` is a Variable that this block overwrites."""
+        written = {id(self._sources[position]) for position in self._positions}
+        return not written.isdisjoint(map(id, sources))
+
+    def wait(self) -> None:
+        """Return when the block has ended, or at once if this thread is inside it."""
+        if self._thread != threading.get_ident():
+            with self._lock:
+                pass
+
+
+def wait_for_writers(sources: Sequence[Any]) -> None:
+    """Return when the buffers of `sources`, which the caller holds already, change no more."""
+    for writer in WRITERS.copy():
+        if writer.has_started and writer.writes_any(sources):
+            writer.wait()
+
+
+def _forget_other_threads() -> None:
+    """A forked child lacks them, and would wait for them for ever."""
+    WRITERS[:] = [writer for writer in WRITERS if writer._thread == threading.get_ident()]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
