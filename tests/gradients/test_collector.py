@@ -221,3 +221,45 @@ def test_frozen_parameters_get_no_gradient():
     assert (collector.grads + [live, frozen])[0] == 4  # noqa: RUF005
     with pytest.raises(gv.NotDifferentiableError, match="requires a gradient"):
         gv.GradientCollector(frozen)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, gv.jit])
+def test_the_derivative_by_a_weight_of_zero_is_its_gradient(transform):
+    w = gv.Variable(3.0)
+
+    def summed(weights):
+        with gv.GradientCollector(w) as collector:
+            collector.backward(w * w, weight=weights[0])
+            collector.backward(w * math.nan, weight=weights[1])
+        return collector.grads[w]
+
+    value, gradient = transform(gv.value_and_grad(summed))(np.zeros(2))
+    assert (value, gradient[0]) == (0, 6)
+
+
+def test_a_weight_made_from_the_parameters_leaves_a_plain_sum():
+    w = gv.Variable(np.array([3.0]))
+    with gv.GradientCollector({"w": w}.values()) as collector:
+        loss = collector.backward(np.sum(w * w), weight=w[0])
+        assert type(collector.grads[w]) is np.ndarray
+    assert (collector.grads[w][0], collector.mean()[w][0]) == (18, 6)
+    assert round(loss, 2) == 9
+
+
+def test_the_same_parameters_in_another_order_are_refused():
+    def gradients(params):
+        with gv.GradientCollector(params) as collector:
+            collector.backward(params[0] + 2 * params[1])
+        return collector.grads
+
+    a, b, c, d = (gv.Variable(0.0) for _ in range(4))
+    grads = gradients([a, b])
+    for misuse in (
+        lambda: grads + gradients([b, a]),
+        lambda: gv.apply_updates([b, a], grads),
+        lambda: gv.optim.SGD([b, a], lr=1.0).step(grads),
+    ):
+        with pytest.raises(gv.StructureError, match="same order"):
+            misuse()
+    gv.optim.SGD([c, d], lr=1.0).step(grads)
+    assert [each.item() for each in (a, b, c, d)] == [0, 0, -1, -2]

@@ -217,3 +217,13 @@ def test_assign_to_needs_pytorch():
     params = gv.variables([np.ones(1)])
     with pytest.raises(gv.EngineError, match=r"optimizer\.step"):
         gv.Grads([np.ones(1)]).assign_to(params)
+
+
+def test_a_function_may_write_to_a_scalar_gradient():
+    grads = gv.grad(lambda p: p[0] * p[1])([2.0, 3.0])
+    assert grads.map_(lambda g: np.multiply(g, 2, out=g)).tree == [6, 4]
+
+
+def test_a_boolean_factor_keeps_the_dtype():
+    grads = gv.Grads([np.ones(2, np.float32)])
+    assert (grads * grads.isfinite())[0].dtype == np.float32

@@ -226,3 +226,21 @@ def test_variables_copies_plain_arrays_and_keeps_ties():
     assert params[0] is not params[1]
     assert params[2] is params[3] is tied
     assert (params[0].numpy()[0], params[4].dtype) == (1, np.float32)
+
+
+@pytest.mark.parametrize("loss", [lambda x: x * x, lambda x: np.sum(x * np.ones(2)), lambda x: 1.0])
+def test_a_value_is_a_scalar_and_a_gradient_is_like_its_argument(loss):
+    assert list(map(type, gv.value_and_grad(loss)(2.0))) == [np.float64, np.float64]
+    assert list(map(type, gv.value_and_grad(loss)(np.array(2.0)))) == [np.float64, np.ndarray]
+
+
+@pytest.mark.parametrize("tangents", [[0.0, 1.0], [np.array(0.0), np.array(1.0)]])
+def test_a_tied_parameter_takes_one_tangent(tangents):
+    w = gv.Variable(3.0)
+    with pytest.raises(gv.StructureError, match="one parameter"):
+        gv.jvp(lambda p: p[0] * p[1], ([w, w],), (tangents,))
+
+
+def test_an_object_that_is_no_tree_is_pointed_to_those_that_are():
+    with pytest.raises(gv.NotDifferentiableError, match=r"an object.*dataclass"):
+        gv.grad(lambda model: 1.0)(object())

@@ -182,3 +182,11 @@ def test_row_sparse_input_stays_sparse():
         return np.sum(rows.to_dense() ** 2)
 
     assert_close(gv.grad(loss)(np.array([1.0, 2.0])), [3, 3])
+
+
+def test_a_compiled_float_takes_the_dtype_beside_it_in_a_custom_rule():
+    product = gv.custom_gradient(
+        lambda x, factor: x * factor, vjp=lambda head, out, x, factor: (head * factor, None)
+    )
+    x = np.ones(2, np.float32)
+    assert_same_bits(gv.jit(product)(x, 0.1), x * 0.1)

@@ -1,5 +1,8 @@
 """What an optimizer holds, what it may be given, and what a failed call leaves behind."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -188,3 +191,26 @@ def test_nothing_to_train_is_refused():
 def test_a_setting_that_would_be_ignored_cannot_be_assigned():
     with pytest.raises(AttributeError):
         gv.optim.SGD(START, lr=0.1).momentum = 0.9
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_on_by_itself(duplicate):
+    params = gv.variables({"w": np.zeros(1)})
+    optimizer = gv.optim.SGD(params.values(), lr=1.0, momentum=0.5)
+    optimizer.step([np.ones(1)])
+    assert duplicate(optimizer).step([np.ones(1)])[0].item() == -2.5
+    assert params["w"].item() == -1
+
+
+def test_a_complex_gradient_is_refused():
+    with pytest.raises(gv.NotDifferentiableError, match="complex"):
+        gv.optim.SGD(np.ones(1), lr=1.0).step(np.array([1j]))
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_a_differentiated_step_on_plain_arrays_points_to_update(position):
+    def after_step(param, gradient, lr):
+        return gv.optim.SGD(param, lr).step(gradient)
+
+    with pytest.raises(gv.TraceError, match=r"optimizer\.update"):
+        gv.grad(after_step, position)(np.array(1.0), np.array(1.0), 0.1)

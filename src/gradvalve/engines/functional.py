@@ -21,6 +21,10 @@ class Functional(ABC):
         self.engine = engine
         self.xp: Any = engine.namespace
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An optimizer holds its engine's kernels, and its copy must find the same ones.
+        return _load, (self.engine.name,)
+
     def operand(self, leaf: Array) -> Array:
         """Return one of the engine's dense leaves as an array that the other methods accept."""
         return leaf

@@ -83,6 +83,12 @@ class Engine(ABC):
     namespace: Any
     """The Array API namespace, obeying the table of kinks. Takes traced arrays and parameters."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Engines are compared by identity, so a copied optimizer must find the same one.
+        from gradvalve.engines import _load
+
+        return _load, (self.name,)
+
     @property
     def is_built_in(self) -> bool:
         """Whether Python floats among this engine's arrays are parameters, not constants."""
@@ -300,6 +306,14 @@ class Engine(ABC):
     @abstractmethod
     def is_concrete(self, array: Array) -> bool:
         """Whether Python may branch on the contents of `array`: it is not batched or compiled."""
+
+    def is_differentiated(self, leaf: Any) -> bool:
+        """Whether an open transform or collector is known to want a derivative through `leaf`."""
+        return False
+
+    def detached(self, array: Array) -> Array:
+        """Return a value that a collector will keep, cut off as by `vjp(detach=True)`."""
+        return array
 
     def checked(self, value: Array, condition: Array, error: type[Exception], text: str) -> Array:
         """Return floating `value`, but raise `error(text)` if the scalar `condition` is false.

@@ -1,6 +1,6 @@
 """The collector: a sum of gradients that lives in one object, and never on the parameters."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, ValuesView
 from types import TracebackType
 from typing import Any, Self
 
@@ -46,7 +46,7 @@ class GradientCollector:
     _weight: Any
 
     def __init__(self, params: Tree, *, accumulate: bool = False) -> None:
-        self._params = list(params) if isinstance(params, Iterator) else params
+        self._params = list(params) if isinstance(params, (Iterator, ValuesView)) else params
         self._accumulate = accumulate
         self._primals = _trainable(self._params)
         self._home = self._primals.engine.compilation()
@@ -127,7 +127,7 @@ class GradientCollector:
                 f"{_BACKWARD}: the collector's block is not open. Compute the loss and call "
                 "backward inside `with gv.GradientCollector(params) as gc:`."
             )
-        weight = checked_weight(self._primals.engine, weight, _BACKWARD)
+        weight = self._checked_weight(weight, _BACKWARD)
         return self._backward(self._recording, loss, head, weight, retain, _BACKWARD)
 
     def collect(
@@ -146,7 +146,7 @@ class GradientCollector:
         self._require_home()
         self._require_fresh()
         primals, engine = self._primals, self._primals.engine
-        weight = checked_weight(engine, weight, _COLLECT)
+        weight = self._checked_weight(weight, _COLLECT)
         if all(map(engine.is_parameter, primals.values)):
             recording = self._recording or engine.record(primals.values)
             try:
@@ -175,6 +175,11 @@ class GradientCollector:
         self._require_home()
         self._reset()
         self._is_closed = False
+
+    def _checked_weight(self, weight: Any, caller: str) -> Any:
+        engine = self._primals.engine
+        weight = checked_weight(engine, weight, caller)
+        return weight if isinstance(weight, float) else engine.detached(weight)
 
     def _backward(
         self, recording: Recording, loss: Any, head: Any, weight: Any, retain: bool, caller: str
@@ -281,5 +286,6 @@ def _correspond(old: Primals, new: Primals) -> bool:
 def _unconnected_error(caller: str) -> TraceError:
     return TraceError(
         f"{caller}: the loss depends on none of the collector's parameters. Compute it from them "
-        "inside the block, and look for a stop_gradient, .item() or no_grad on the way."
+        "inside the block, and look on the way for a stop_gradient, .item(), no_grad, or a step "
+        "such as round or a comparison."
     )

@@ -7,7 +7,7 @@ import numpy as np
 from gradvalve.engines import engine_named, engine_of, engine_of_leaf, engine_of_type
 from gradvalve.engines.protocol import Engine
 from gradvalve.errors import EngineError, NotDifferentiableError
-from gradvalve.gradients.operands import complex_error, describe, is_complex
+from gradvalve.gradients.operands import complex_error, describe, is_complex, untrainable_advice
 from gradvalve.sparse import RowSparse
 from gradvalve.tree import flatten, flatten_arrays
 from gradvalve.typing import Array, Tree
@@ -34,7 +34,7 @@ def variables(tree: Tree) -> Tree:
             leaf = engine.trainable(leaf)
         elif structure.is_leaf:
             raise NotDifferentiableError(
-                f"variables: cannot train {describe(leaf)}. Cast it to floating point."
+                f"variables: cannot train {describe(leaf)}. {untrainable_advice(leaf)}"
             )
         trainable.append(leaf)
     if all(new is old for new, old in zip(trainable, leaves, strict=True)):

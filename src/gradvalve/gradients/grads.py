@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
+
 from gradvalve.containers import register
 from gradvalve.engines import engine_of, engine_of_leaf
 from gradvalve.engines.protocol import Arrays
@@ -123,6 +125,8 @@ class Grads(GradientTree):
         caller, engine = "Grads.map_", self._engine()
         columns = [self._partners(other, caller) for other in others]
         for slot in self._slots():
+            if isinstance(self._store[slot], np.generic):
+                self._store[slot] = np.array(self._store[slot])  # A scalar cannot be written to.
             result = fn(self._unshared(slot), *[column[slot] for column in columns])
             role = Place("the result", self._layout.structure, self._layout.slots.index(slot))
             self._store[slot] = conform(engine, result, self._store[slot], caller, role)

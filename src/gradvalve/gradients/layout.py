@@ -13,6 +13,7 @@ import numpy as np
 from gradvalve.engines import engine_of_leaf
 from gradvalve.engines.protocol import Engine
 from gradvalve.errors import StructureError
+from gradvalve.gradients.operands import is_number
 from gradvalve.tree import Structure
 
 _STAND_INS: dict[int, weakref.ref[Any]] = {}
@@ -80,8 +81,31 @@ class Layout:
         problem = "is at several places in" if found else "is not a parameter of"
         raise KeyError(f"this array {problem} the tree. Look its gradient up by key, or use .tree.")
 
+    def require_in_line(self, leaves: Sequence[Any], caller: str) -> None:
+        """Raise if `leaves` has one of these parameters, but at the place of another.
+
+        Wholly other parameters are welcome: a worker's gradients may move a shared model.
+        """
+        if self.owners is None:
+            return
+        own = [self.owners[slot] for slot in self.slots]
+        strays = [p for p, leaf in enumerate(leaves) if leaf is not own[p] and own[p] is not None]
+        if not strays:
+            return
+        places = {id(owner): position for position, owner in enumerate(own)}
+        for position in strays:
+            found = places.get(id(_if_parameter(leaves[position])))
+            if found is not None and own[found] is not None and leaves[found] is not own[found]:
+                raise StructureError(
+                    f"{caller}: the parameter at {self.structure.locate(position)} of one tree is "
+                    f"at {self.structure.locate(found)} of the other. Gradients are matched by "
+                    "place, so list the parameters in the same order in both."
+                )
+
     def require_compatible(self, other: "Layout", caller: str) -> None:
-        """Raise if both tie parameters, but not the same ones."""
+        """Raise if both tie parameters, but not the same ones, or have them in another order."""
+        if other.owners is not None and other.owners is not self.owners:
+            self.require_in_line([other.owners[slot] for slot in other.slots], caller)
         ties, other_ties = self.ties, other.ties
         if ties is not None and other_ties is not None and ties != other_ties:
             position = next(p for p, first in enumerate(ties) if first != other_ties[p])
@@ -154,17 +178,20 @@ def require_same_value(
 ) -> None:
     """Raise if the leaves meant for two places of one parameter can be seen to differ."""
     pair = leaves[first], leaves[second]
-    if pair[0] is pair[1] or not all(map(engine.is_array, pair)):
-        return
-    if any(engine.is_sparse(leaf) or not engine.is_concrete(leaf) for leaf in pair):
-        return
-    if pair[0].shape != pair[1].shape or engine.namespace.any(
-        (pair[0] < pair[1]) | (pair[0] > pair[1])
-    ):
+    if pair[0] is not pair[1] and _visibly_differ(engine, *pair):
         raise StructureError(
             f"{caller}: {tree.locate(first)} and {tree.locate(second)} are one parameter, but are "
             "given different values. Give its whole value at both places."
         )
+
+
+def _visibly_differ(engine: Engine, left: Any, right: Any) -> bool:
+    if is_number(left) and is_number(right):
+        return bool(left < right or left > right)
+    for leaf in (left, right):
+        if not engine.is_array(leaf) or engine.is_sparse(leaf) or not engine.is_concrete(leaf):
+            return False
+    return left.shape != right.shape or bool(engine.namespace.any((left < right) | (left > right)))
 
 
 def _if_parameter(leaf: Any) -> Any:

@@ -58,8 +58,16 @@ def describe(value: Any) -> str:
     """Return a few words on a value for an error message."""
     engine = engine_of_leaf(value)
     if engine is None:
-        return "None" if value is None else f"a {type(value).__name__}"
+        name = type(value).__name__
+        return "None" if value is None else f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
     return f"a {engine.name} array of shape {shape_of(value)} and dtype {value.dtype}"
+
+
+def untrainable_advice(value: Any) -> str:
+    """Return what to do about a lone leaf that is not floating point."""
+    if engine_of_leaf(value) is not None or is_number(value):
+        return "Cast it to floating point, or keep it out of what is differentiated."
+    return "Hold the arrays in a dict, list, tuple, named tuple or dataclass."
 
 
 def cast(engine: Engine, array: Array, dtype: Any) -> Array:
@@ -112,7 +120,8 @@ def conform(engine: Engine, value: Any, like: Array, caller: str, role: Role) ->
 
 def scalar_operand(engine: Engine, value: Any, caller: str, role: Role) -> Any:
     """Return a Python float, or a floating array of `engine` with no axes."""
-    if is_number(value) or (type(value) is np.ndarray and not value.ndim and not is_complex(value)):
+    is_plain_scalar = type(value) in (np.ndarray, np.bool_) and not value.ndim
+    if is_number(value) or (is_plain_scalar and not is_complex(value)):
         return float(value)
     if engine_of_leaf(value) is None or shape_of(value):
         raise StructureError(f"{caller}: {role} must be one number, not {describe(value)}")

@@ -9,7 +9,7 @@ from gradvalve.engines.protocol import Arrays, Engine
 from gradvalve.errors import NotDifferentiableError, StructureError
 from gradvalve.gradients.arithmetic import zeros_for
 from gradvalve.gradients.grads import Grads
-from gradvalve.gradients.layout import Layout, find_slots, keep_tied
+from gradvalve.gradients.layout import Layout, find_slots, keep_tied, require_same_value
 from gradvalve.gradients.operands import (
     Place,
     at_least_single,
@@ -18,6 +18,7 @@ from gradvalve.gradients.operands import (
     conform,
     describe,
     is_complex,
+    untrainable_advice,
 )
 from gradvalve.gradients.packing import leading_array
 from gradvalve.sparse import RowSparse
@@ -55,9 +56,9 @@ class Argument:
             elif is_complex(leaf):
                 raise complex_error(caller, structure.locate(position))
             elif structure.is_leaf:
+                advice = untrainable_advice(leaf)
                 raise NotDifferentiableError(
-                    f"{caller}: cannot differentiate by {describe(leaf)}. Cast it to floating "
-                    "point, or pass it as an argument that is not differentiated."
+                    f"{caller}: cannot differentiate by {describe(leaf)}. {advice}"
                 )
         if numbers and (engine.is_built_in or not any(map(engine.is_array, leaves))):
             self._admit_numbers(numbers, beside)
@@ -106,7 +107,9 @@ class Argument:
     def _complete(self, position: int, gradient: Array | None, widen: bool) -> Array:
         """Return the gradient of a leaf as a user gets it; with `widen`, never half precision."""
         if gradient is None:
-            gradient = zeros_for(self.engine, self.like(position))
+            gradient = self.like(position)
+            if type(self.leaves[position]) is not float:
+                gradient = zeros_for(self.engine, gradient)
         elif type(self.leaves[position]) is float:
             like = at_least_single(self.engine, self.like(position)) if widen else self.number_like
             gradient = cast(self.engine, gradient, like.dtype)
@@ -135,6 +138,9 @@ class Argument:
         """Return a dense tangent for each leaf to differentiate, from a tree like this one."""
         leaves = flatten_like(self.structure, tree, caller)
         tangents = []
+        for position, slot in enumerate(self.slots):
+            if slot != position:
+                require_same_value(self.engine, leaves, slot, position, self.structure, caller)
         for position in self.positions:
             like = self.leaves[position]
             if type(like) is float:

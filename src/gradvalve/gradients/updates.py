@@ -5,6 +5,7 @@ import operator
 from gradvalve.engines import engine_of
 from gradvalve.errors import StructureError
 from gradvalve.gradients.arithmetic import combine
+from gradvalve.gradients.gradient_tree import GradientTree
 from gradvalve.gradients.layout import find_slots, require_same_value
 from gradvalve.gradients.operands import Place, cast, describe, matching, scalar_operand
 from gradvalve.tree import flatten, flatten_like
@@ -23,6 +24,8 @@ def apply_updates(params: Tree, update: Tree) -> Tree:
     caller = "apply_updates"
     leaves, structure = flatten(params)
     changes = flatten_like(structure, update, caller)
+    if isinstance(update, GradientTree):
+        update._layout.require_in_line(leaves, caller)
     engine = engine_of(leaves, caller, structure)
     slots, _ = find_slots(engine, leaves)
     for position, (leaf, change) in enumerate(zip(leaves, changes, strict=True)):

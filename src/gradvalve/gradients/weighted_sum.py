@@ -41,16 +41,30 @@ def checked_total(engine: Engine, total: Any, caller: str) -> Any:
 
 
 def is_known_zero(engine: Engine, weight: Any) -> bool:
-    """Whether a weight is 0, as far as Python can tell."""
-    return (isinstance(weight, float) or engine.is_concrete(weight)) and bool(weight == 0)
+    """Whether a weight is 0, as far as Python can tell, and no derivative by it is wanted."""
+    return _is_constant(engine, weight) and bool(weight == 0)
+
+
+def _is_constant(engine: Engine, weight: Any) -> bool:
+    if isinstance(weight, float):
+        return True
+    return engine.is_concrete(weight) and not engine.is_differentiated(weight)
 
 
 def unless_weightless(engine: Engine, array: Array, weight: Any) -> Array:
     """Return `array`, or zeros if a weight that Python cannot see is 0: even NaN must not count."""
-    if isinstance(weight, float) or engine.is_concrete(weight):
+    if _is_constant(engine, weight):
         return array
-    where = engine.namespace.where
-    return map_linear(engine, array, lambda x: where(weight == 0, engine.scalar(0.0, x), x))
+    xp = engine.namespace
+
+    def cleared(values: Array) -> Array:
+        is_dropped = weight == 0
+        if engine.is_differentiated(weight):
+            # The derivative by the weight is the term itself, at 0 too.
+            is_dropped = is_dropped & ~xp.isfinite(values)
+        return xp.where(is_dropped, engine.scalar(0.0, values), values)
+
+    return map_linear(engine, array, cleared)
 
 
 def add_gradients(

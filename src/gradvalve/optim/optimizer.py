@@ -143,6 +143,7 @@ class Optimizer:
                 "make the parameters with gv.variables."
             )
         gradients = parameters.gradients(grads, caller)
+        self._require_undifferentiated(gradients, caller)
         count = self._count.read()
         descent = self._descent(count, None, detach=True)
         changes = {
@@ -297,6 +298,20 @@ class Optimizer:
         if source is not None and source is not parameters.engine:
             leaf = parameters.engine.from_numpy(source.to_numpy(leaf), parameters.value(position))
         return parameters.partner(position, leaf, role, caller)
+
+    def _require_undifferentiated(self, gradients: dict[int, Array], caller: str) -> None:
+        """New plain arrays look like a function of the old, but no derivative would reach those."""
+        parameters = self._parameters
+        if not parameters.plain:
+            return
+        inputs = [self.lr, *(parameters.leaves[position] for position in parameters.plain)]
+        inputs += [gradients.get(position) for position in parameters.plain]
+        if any(map(parameters.engine.is_differentiated, inputs)):
+            raise TraceError(
+                f"{caller}: the step is being differentiated, and would drop the derivative. Use "
+                "params, state = optimizer.update(grads, state, params), which keeps it, or pass "
+                "the parameters and gradients through gv.stop_gradient."
+            )
 
     def _require_uncompiled(self, attribute: str, advice: str) -> None:
         if self._parameters.engine.compilation() is not None:

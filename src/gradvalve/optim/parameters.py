@@ -1,6 +1,6 @@
 """A tree of parameters as an optimizer sees it: which leaves move, and which are tied."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, ValuesView
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from gradvalve.engines import engine_of, engine_of_leaf
 from gradvalve.engines.protocol import Arrays, Engine
 from gradvalve.errors import EngineError, StructureError
+from gradvalve.gradients.gradient_tree import GradientTree
+from gradvalve.gradients.operands import complex_error, is_complex
 from gradvalve.tree import flatten, flatten_like
 from gradvalve.typing import Array, Tree
 
@@ -20,7 +22,7 @@ class Parameters:
     """
 
     def __init__(self, tree: Tree, caller: str) -> None:
-        self.tree = list(tree) if isinstance(tree, Iterator) else tree
+        self.tree = list(tree) if isinstance(tree, (Iterator, ValuesView)) else tree
         self.leaves, self.structure = flatten(self.tree)
         self.engine = engine = engine_of(self.leaves, caller, self.structure)
         self.owners: list[int | None] = []
@@ -73,6 +75,8 @@ class Parameters:
     def gradients(self, grads: Tree, caller: str) -> dict[int, Array]:
         """Return the gradient of each owner that has one, or raise if `grads` does not fit."""
         leaves = flatten_like(self.structure, grads, caller)
+        if isinstance(grads, GradientTree):
+            grads._layout.require_in_line(self.leaves, caller)
         found: dict[int, Array] = {}
         for position, (owner, leaf) in enumerate(zip(self.owners, leaves, strict=True)):
             if leaf is None or self.engine.is_frozen(self.leaves[position]):
@@ -101,6 +105,8 @@ class Parameters:
                 f"{type(leaf).__name__}, not a {self.engine.name} array like its parameter. "
                 f"Convert it, as with gv.convert(tree, {self.engine.name!r})."
             )
+        if is_complex(leaf):
+            raise complex_error(caller, f"{self.structure.locate(position)} of the {role}")
         parameter = self.leaves[position]
         expected = tuple(getattr(parameter, "shape", ()))
         if self.engine.is_sparse(parameter):

@@ -15,7 +15,7 @@ from gradvalve.autodiff.dtypes import INDEX, is_floating
 from gradvalve.autodiff.methods import ArrayMethods
 from gradvalve.autodiff.numpy_api.operands import converted, operand
 from gradvalve.autodiff.ops import indexing
-from gradvalve.autodiff.tensor import known_contents, private
+from gradvalve.autodiff.tensor import is_differentiated, known_contents, private
 from gradvalve.autodiff.variable import Variable, open_state_trace
 from gradvalve.engines.numpy import matrices, valves
 from gradvalve.engines.numpy.state import FloatCell, VariableCell, VariableRecording
@@ -28,6 +28,7 @@ from gradvalve.engines.protocol import (
     Recording,
     is_sole_reference,
 )
+from gradvalve.sparse import RowSparse
 from gradvalve.typing import Array, Shape
 
 _DENSE = (np.ndarray, ArrayMethods, np.number, np.bool_)
@@ -166,6 +167,12 @@ class NumpyEngine(Engine):
         if isinstance(array, SparseTensor):
             return not array.pattern.is_traced and self.is_concrete(array.data)
         return known_contents(self.read(array)) is not None
+
+    def is_differentiated(self, leaf: Any) -> bool:
+        return is_differentiated(leaf.values if type(leaf) is RowSparse else leaf)
+
+    def detached(self, array: Array) -> Array:
+        return transforms.detached(array)
 
     def checked(self, value: Array, condition: Array, error: type[Exception], text: str) -> Array:
         if require(operand(condition), error, text):

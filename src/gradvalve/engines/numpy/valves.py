@@ -8,7 +8,7 @@ import numpy as np
 from gradvalve.autodiff.batch import opaque_rule
 from gradvalve.autodiff.compressed import is_matrix, opened
 from gradvalve.autodiff.custom import Custom, CustomRule
-from gradvalve.autodiff.dtypes import summing_dtype
+from gradvalve.autodiff.dtypes import FLOAT64, is_floating, summing_dtype
 from gradvalve.autodiff.numpy_api.operands import converted, operand
 from gradvalve.autodiff.ops import valves
 from gradvalve.autodiff.tensor import as_number, is_number, private, released
@@ -101,6 +101,13 @@ def hook_gradient(arrays: Arrays, hook: FlatFunction, name: str) -> Arrays:
     return matrices.Patterns(arrays).filled(list(map(_like, arrays, outs)))
 
 
+def _with_numbers_typed(arrays: Arrays) -> Arrays:
+    """Operands, where a traced Python float has taken the dtype of the arrays beside it."""
+    dtypes = [x.dtype for x in arrays if not is_number(x) and is_floating(x.dtype)]
+    widest = max(dtypes, key=lambda dtype: dtype.itemsize, default=FLOAT64)
+    return [converted(x, widest) if is_number(x) else operand(x) for x in arrays]
+
+
 def custom_gradient(
     function: FlatFunction, arrays: Arrays, vjp: CustomRule, jvp: CustomRule | None, name: str
 ) -> Arrays:
@@ -113,6 +120,6 @@ def custom_gradient(
             _guarded(vjp, name),
             jvp and _guarded(jvp, name),
         )
-        return custom([operand(array) for array in arrays])
+        return custom(_with_numbers_typed(arrays))
 
     return matrices.custom_gradient(apply, function, arrays, vjp, jvp)
