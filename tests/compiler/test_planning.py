@@ -66,6 +66,19 @@ def test_rows_that_are_coupled_stay_right(name):
     np.testing.assert_allclose(grads.flatten(), expected_grads.flatten(), rtol=1e-9, atol=1e-13)
 
 
+def test_sequences_and_their_tokens_are_tiled_together():
+    def attention(weights, x):
+        queries, keys = (x @ weight for weight in weights)
+        return np.sum(np.tanh(gv.nn.softmax(queries @ np.swapaxes(keys, 1, 2)) @ x + x))
+
+    weights, x = problem(7 * 90, layers=2, width=48)
+    x = x.reshape(7, 90, 48) / 3
+    compiled = gv.jit(gv.grad(attention))
+    expected = gv.grad(attention)(weights, x).flatten()
+    np.testing.assert_allclose(compiled(weights, x).flatten(), expected, rtol=1e-9, atol=1e-11)
+    assert compiled.describe(weights, x).count("in blocks of") == 1
+
+
 def test_a_checkpoint_saves_memory_in_compiled_code():
     def deep(x, wrap):
         def block(x):

@@ -193,6 +193,20 @@ class ExactProgram:
             lengths[:2] = [lengths[0] * lengths[1]]
         return self.apply("reshape", x, shape=tuple(lengths))
 
+    def move_regroup_rows(self, x):
+        """Work on the same rows in another shape, as on the tokens of some sequences."""
+        if len(x.shape) < 2 or 0 in x.shape:
+            return None
+        group = math.gcd(x.shape[0], self.choice([2, 4, 6]))
+        shapes = [
+            (x.shape[0] // group, group, *x.shape[1:]),
+            (math.prod(x.shape[:-1]), x.shape[-1]),
+        ]
+        regrouped = self.apply("reshape", x, shape=self.choice(shapes))
+        moved = self.choice([self.move_binary, self.move_reduce, self.move_scan])(regrouped)
+        is_whole = moved.shape == regrouped.shape
+        return self.apply("reshape", moved, shape=x.shape) if is_whole else moved
+
     def move_broadcast(self, x):
         shape = tuple(self.size() if length == 1 else length for length in x.shape)
         return self.apply("broadcast_to", x, shape=(2,) * (len(shape) < 3) + shape)

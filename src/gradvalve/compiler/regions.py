@@ -9,12 +9,14 @@ region or waits behind it.
 import collections
 import dataclasses
 import enum
+from collections.abc import Iterator
 
 from gradvalve.compiler.kernels.control import Check, Host
 from gradvalve.compiler.kernels.kernel import Kernel, Mode
 from gradvalve.compiler.views import Buffer, View
 
-FEWEST_ROWS = 16
+_FEWEST_ROWS = 8
+_LARGE_ROW = 2048
 # About ten microseconds: less work than this is not worth handing to another thread.
 CYCLES_PER_SHARE = 30_000
 # A region closes after this many kernels in a row that it cannot take, to keep the search linear.
@@ -41,10 +43,14 @@ class Cut:
     axes: tuple[int | None, ...]
     accesses: tuple[Access, ...]
 
+    def uses(self) -> Iterator[tuple[View, Mode, Access]]:
+        """Each view, with what is done to it."""
+        return zip(self.kernel.views, self.kernel.modes, self.accesses, strict=True)
+
 
 @dataclasses.dataclass
 class Region:
-    """Kernels that are independent by row."""
+    """Kernels that are independent by row. One with more rows has several for each of these."""
 
     rows: int
     cuts: list[Cut] = dataclasses.field(default_factory=list)
@@ -72,7 +78,15 @@ def _cut(kernel: Kernel) -> Cut | None:
         v.shape[axis] for v, axis in zip(kernel.views, axes, strict=True) if axis is not None
     )
     accesses = tuple(map(_access, kernel.views, kernel.modes, axes))
-    return Cut(kernel, rows, tuple(axes), accesses) if rows >= FEWEST_ROWS else None
+    return Cut(kernel, rows, tuple(axes), accesses) if rows > 1 else None
+
+
+def fewest_rows(cuts: list[Cut], rows: int) -> int:
+    """How few rows are worth a share: one, if it is as large as a sequence or an image."""
+    elements = sum(
+        max(view.size * (access is Access.ROWS) for view, _, access in cut.uses()) for cut in cuts
+    )
+    return 1 if elements >= _LARGE_ROW * rows * len(cuts) else _FEWEST_ROWS
 
 
 class _Footprint:
@@ -115,23 +129,30 @@ class _Footprint:
         return all(
             not self._conflicts(view, mode)
             or (access is not Access.OTHER and self._accesses[view.buffer] == {access})
-            for (view, mode), access in zip(cut.kernel.accesses(), cut.accesses, strict=True)
+            for view, mode, access in cut.uses()
         )
 
 
 class _Search:
     """Sorts one run of kernels into regions."""
 
-    def __init__(self, kernels: list[Kernel]) -> None:
-        cuts = {kernel: cut for kernel in kernels if (cut := _cut(kernel))}
-        self.work: dict[int, float] = collections.defaultdict(float)
+    def __init__(self, kernels: list[Kernel], threads: int) -> None:
+        self.threads = threads
+        cuts = [cut for kernel in kernels if (cut := _cut(kernel))]
+        batches = collections.defaultdict(list)
         self.read_whole: set[Buffer] = set()
-        for kernel, cut in cuts.items():
-            self.work[cut.rows] += kernel.cycles()
-            for (view, mode), access in zip(kernel.accesses(), cut.accesses, strict=True):
+        for cut in cuts:
+            batches[cut.rows].append(cut)
+            for view, mode, access in cut.uses():
                 if mode is Mode.READ and access is Access.OTHER:
                     self.read_whole.add(view.buffer)
-        self.cuts = {k: cut for k, cut in cuts.items() if self.work[cut.rows] >= CYCLES_PER_SHARE}
+        self.work = {rows: sum(c.kernel.cycles() for c in batch) for rows, batch in batches.items()}
+        self.cuts = {
+            cut.kernel: cut
+            for rows, batch in batches.items()
+            if self.work[rows] >= CYCLES_PER_SHARE and rows >= 2 * fewest_rows(batch, rows)
+            for cut in batch
+        }
 
     def arrange(self, kernels: list[Kernel]) -> list[Kernel | Region]:
         waiting = collections.deque(kernels)
@@ -163,13 +184,8 @@ class _Search:
             # What others read whole, such as a scaled weight, would end the region from inside.
             goes_first = is_independent and bool(region.cuts) and self._makes_a_whole(kernel)
             misses += 1
-            if (
-                cut
-                and cut.rows == region.rows
-                and is_free
-                and not goes_first
-                and inside.admits(cut)
-            ):
+            if cut and is_free and not goes_first and self._fits(cut, region, inside):
+                region.rows = min(region.rows, cut.rows)
                 region.cuts.append(cut)
                 inside.add(kernel, cut)
                 misses = 0
@@ -182,6 +198,16 @@ class _Search:
         waiting.extendleft(reversed(after))
         return before, region
 
+    def _fits(self, cut: Cut, region: Region, inside: _Footprint) -> bool:
+        if cut.rows != region.rows:
+            # The rows are the same ones in another shape, as sequences and their tokens are.
+            fewer, more = sorted((cut.rows, region.rows))
+            is_known = any(cut.rows == other.rows for other in region.cuts[-_PATIENCE:])
+            is_linked = is_known or inside.gives_rows_to(cut.kernel)
+            if more % fewer or fewer < self.threads or not is_linked:
+                return False
+        return inside.admits(cut)
+
     def _makes_a_whole(self, kernel: Kernel) -> bool:
         return any(m is not Mode.READ and v.buffer in self.read_whole for v, m in kernel.accesses())
 
@@ -190,9 +216,9 @@ class _Search:
         return self.work[rows] > self.work[other]
 
 
-def find_regions(kernels: list[Kernel]) -> list[Kernel | Region]:
+def find_regions(kernels: list[Kernel], threads: int) -> list[Kernel | Region]:
     """The same work, with what can be tiled gathered into regions. Nothing crosses a failure."""
-    search = _Search(kernels)
+    search = _Search(kernels, threads)
     arranged: list[Kernel | Region] = []
     run: list[Kernel] = []
     for kernel in kernels:

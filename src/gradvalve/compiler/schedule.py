@@ -19,13 +19,22 @@ from gradvalve.compiler.kernels.formula import Step
 from gradvalve.compiler.kernels.kernel import Kernel, Mode
 from gradvalve.compiler.kernels.loop import Loop
 from gradvalve.compiler.memory import CACHE_LINE, place
-from gradvalve.compiler.regions import CYCLES_PER_SHARE, Access, Cut, Region, find_regions
+from gradvalve.compiler.regions import (
+    CYCLES_PER_SHARE,
+    Access,
+    Cut,
+    Region,
+    fewest_rows,
+    find_regions,
+)
 from gradvalve.compiler.views import Buffer, Home, View
 
 # What one block may keep alive: part of a second-level cache, leaving room for the weights.
 _BLOCK_BYTES = 256 * 1024
+# Products want this many rows even if that overflows the cache, up to a limit for rows as large as
+# images, each of which is work enough.
 _SMALLEST_BLOCK = 64
-_FEWEST_ROWS_PER_SHARE = 8
+_LARGEST_BLOCK_BYTES = 1024 * 1024
 
 
 class Call(NamedTuple):
@@ -78,7 +87,10 @@ def _alone(kernel: Kernel, threads: int) -> Stage:
 
 def _block_rows(rows: int, shares: int, row_bytes: float) -> int:
     """Rows in a block: few enough for the cache and, if possible, dividing evenly."""
-    most = max(_SMALLEST_BLOCK, int(_BLOCK_BYTES / row_bytes)) if row_bytes else rows
+    most = rows
+    if row_bytes:
+        least = min(_SMALLEST_BLOCK, math.ceil(_LARGEST_BLOCK_BYTES / row_bytes))
+        most = max(least, int(_BLOCK_BYTES / row_bytes))
     fewest_rounds = math.ceil(rows / shares / most)
     for rounds in range(fewest_rounds, 2 * fewest_rounds + 1):
         if rows % (shares * rounds) == 0:
@@ -93,13 +105,13 @@ class _Tiler:
         self.region, self.threads = region, threads
         self.kernels = [cut.kernel for cut in region.cuts]
         cycles = sum(kernel.cycles() for kernel in self.kernels)
-        most = min(cycles / CYCLES_PER_SHARE, region.rows / _FEWEST_ROWS_PER_SHARE)
+        most = min(cycles / CYCLES_PER_SHARE, region.rows / fewest_rows(region.cuts, region.rows))
         self.shares = max(1, min(threads, int(most)))
 
         by_row: collections.Counter[Buffer] = collections.Counter()
         self.sums: dict[Buffer, Mode] = {}
         for cut in region.cuts:
-            for (view, mode), access in zip(cut.kernel.accesses(), cut.accesses, strict=True):
+            for view, mode, access in cut.uses():
                 if access is Access.ROWS:
                     by_row[view.buffer] += 1
                 elif access is Access.SUM:
@@ -153,11 +165,12 @@ class _Tiler:
 
     def _call(self, cut: Cut, rows: int) -> Call:
         operands = []
+        own_rows = cut.rows // self.region.rows
         for (view, mode), axis in zip(cut.kernel.accesses(), cut.axes, strict=True):
             block_step = share_step = 0
             if axis is not None:
-                block_step = view.strides[axis] * self.block
-                view = view.narrowed(axis, 0, rows)
+                block_step = view.strides[axis] * self.block * own_rows
+                view = view.narrowed(axis, 0, rows * own_rows)
             if view.buffer in self.private:
                 view, block_step = view.moved_to(self.private[view.buffer]), 0
             elif view.buffer in self.partials:
@@ -190,7 +203,7 @@ def schedule(kernels: list[Kernel], threads: int) -> list[Stage]:
     """The stages that run these kernels on at most so many threads."""
     uses = collections.Counter(view.buffer for kernel in kernels for view in kernel.views)
     stages: list[Stage] = []
-    for part in find_regions(kernels):
+    for part in find_regions(kernels, threads):
         if isinstance(part, Region):
             stages += _Tiler(part, uses, threads).stages()
         else:

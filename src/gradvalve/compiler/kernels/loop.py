@@ -101,6 +101,7 @@ class _Nest:
         self.lanes = self._choose_lanes()
         self.reductions = [step for step in formula if step.op in REDUCTIONS]
         self.accumulators: dict[int, Cell] = {}
+        self.ragged_columns: dict[int, Cell] = {}
         self.invariants: dict[int, Value] = {}
 
     def _choose_lanes(self) -> int:
@@ -181,8 +182,13 @@ class _Nest:
             self.accumulators[step.operand] = self.builder.cell(start)
 
         if depth < len(self.shape) - 1:
+            held = self._hold_ragged_columns() if depth == len(self.shape) - 2 else []
             for index in self._indices(depth):
                 self._emit_level((*indices, index))
+            ragged = self.shape[-1] % self.lanes
+            for step in held:
+                last_vector = (*indices, 0, self.shape[-1] - ragged)
+                self._store(step, last_vector, self.ragged_columns[step.operand].value, ragged)
         else:
             for index, count in self._vectors():
                 self._emit_vector((*indices, index), count)
@@ -190,6 +196,20 @@ class _Nest:
         for step in reductions:
             total = _across_lanes(step.op, self.accumulators[step.operand].value)
             self._store(step, indices, total.astype(step.dtype), 1)
+
+    def _hold_ragged_columns(self) -> list[Step]:
+        """Starts, in registers, the partial last vector of each reduction down the rows.
+
+        In memory it would be stored in pieces and loaded whole, which stalls at every row.
+        """
+        held = []
+        for step in self.reductions:
+            *_, across_rows, along_row = self.operands[step.operand].strides
+            if self.shape[-1] % self.lanes and along_row and not across_rows:
+                start = type_of(step.dtype, self.lanes), _identity(step.op, step.dtype)
+                self.ragged_columns[step.operand] = self.builder.cell(self.builder.constant(*start))
+                held.append(step)
+        return held
 
     def _emit_vector(self, indices: tuple[Index, ...], count: int) -> None:
         def read(step: Step) -> Value:
@@ -199,12 +219,13 @@ class _Nest:
             return source.at(*indices).load(self.lanes, count, source.strides[-1])
 
         def write(step: Step, value: Value) -> None:
-            if step.operand not in self.accumulators:
+            if total := self.accumulators.get(step.operand):
+                terms = value.padded(count, _identity(step.op, step.dtype))
+                total.value = _COMBINE[step.op](total.value, terms.astype(total.value.type.dtype))
+            elif count < self.lanes and (total := self.ragged_columns.get(step.operand)):
+                total.value = _COMBINE[step.op](total.value, value)
+            else:
                 self._store(step, indices, value, count)
-                return
-            total = self.accumulators[step.operand]
-            terms = value.padded(count, _identity(step.op, step.dtype))
-            total.value = _COMBINE[step.op](total.value, terms.astype(total.value.type.dtype))
 
         inline = math.prod(self.shape) >= _FEW_ELEMENTS
         inline = inline and (count == self.lanes or self.shape[-1] < 8 * self.lanes)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from gradvalve.compiler.codegen.builder import Builder
 from gradvalve.compiler.codegen.pointers import Operand
 from gradvalve.compiler.codegen.values import Index, Value
-from gradvalve.compiler.kernels.kernel import Frame, Routine
-from gradvalve.compiler.views import View
+from gradvalve.compiler.kernels.kernel import Frame, Kernel, Routine
+from gradvalve.compiler.views import View, merge_axes
 
 _ROWS_PER_BLOCK = 64
+_SMALLEST_SQUARE = 4
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:
@@ -51,27 +52,47 @@ def corner(operand: Operand, *indices: Index) -> Operand:
 
 @dataclasses.dataclass(frozen=True)
 class Transpose(Routine):
-    """Copies a matrix with contiguous columns into one with contiguous rows."""
+    """Copies a stack of matrices with contiguous columns into one with contiguous rows."""
 
     def emit(self, frame: Frame) -> None:
         builder, (source, target) = frame.builder, frame.operands
-        rows, columns = source.shape
+        *stack, rows, columns = source.shape
         lanes = min(8, builder.target.lanes(source.pointer.dtype.itemsize))
         whole_blocks, left_over = divmod(rows, _ROWS_PER_BLOCK)
 
-        def copy_rows(row: Index, count: int) -> None:
+        def copy_rows(matrix: tuple[Index, ...], row: Index, count: int) -> None:
             for column, width in builder.vectors(columns, lanes):
-                strips = corner(source, row, column), corner(target, row, column)
+                strips = corner(source, *matrix, row, column), corner(target, *matrix, row, column)
                 copy_strip(builder, *strips, count, width, lanes)
 
-        for block in builder.range(*frame.part_of(whole_blocks)):
-            copy_rows(block * _ROWS_PER_BLOCK, _ROWS_PER_BLOCK)
-        if left_over:
-            with builder.when(builder.index(frame.share).equals(0)):
-                copy_rows(rows - left_over, left_over)
+        for matrix in builder.grid(stack):
+            for block in builder.range(*frame.part_of(whole_blocks)):
+                copy_rows(matrix, block * _ROWS_PER_BLOCK, _ROWS_PER_BLOCK)
+            if left_over:
+                with builder.when(builder.index(frame.share).equals(0)):
+                    copy_rows(matrix, rows - left_over, left_over)
 
     def cycles(self, views: Sequence[View]) -> float:
         return views[0].size / 2
 
+    def batch_axes(self, views: Sequence[View]) -> Sequence[int | None] | None:
+        return (0, 0) if len(views[0].shape) > 2 else None
+
     def most_shares(self, views: Sequence[View]) -> int:
-        return views[0].shape[0] // _ROWS_PER_BLOCK
+        return views[0].shape[-2] // _ROWS_PER_BLOCK
+
+
+def transposing_copy(source: View, target: View) -> Kernel | None:
+    """The kernel for a copy into a C-ordered target, if the source lies the other way."""
+    shape, strides = merge_axes(source.shape, [source.strides, target.strides])
+    if 1 not in strides[0][:-1] or abs(strides[0][-1]) <= 1:
+        return None
+    rows, last = strides[0].index(1), len(shape) - 1
+    if min(shape[rows], shape[last]) < _SMALLEST_SQUARE:
+        return None
+    axes = [*(axis for axis in range(last) if axis != rows), rows, last]
+    views = [
+        view._replace(shape=shape, strides=steps).transposed(axes)
+        for view, steps in zip((source, target), strides, strict=True)
+    ]
+    return Kernel.writing(Transpose(), *views)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from gradvalve.compiler.kernels.kernel import Kernel, Mode
-from gradvalve.compiler.kernels.transpose import Transpose
+from gradvalve.compiler.kernels.transpose import transposing_copy
 from gradvalve.compiler.simplify.terms import Term
 from gradvalve.compiler.views import View
 from gradvalve.typing import Shape
 
-_SMALLEST_BLOCK_TRANSPOSE = 4
+# In a smaller array, reading across the rows costs less than a transposed copy would.
+_SMALLEST_REORDERED = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -60,10 +61,8 @@ class Lowering:
     def copy(self, source: View) -> View:
         """A copy of a view, in a buffer of its own and in C order."""
         target = View.new(source.shape, source.dtype)
-        matrix = source.squeezed()
-        is_transposed = len(matrix.shape) == 2 and matrix.strides[0] == 1 and matrix.strides[1] > 1
-        if is_transposed and min(matrix.shape) >= _SMALLEST_BLOCK_TRANSPOSE:
-            self.items.append(Kernel.writing(Transpose(), matrix, target.squeezed()))
+        if kernel := transposing_copy(source, target):
+            self.items.append(kernel)
             return target
         return self.assign(target, "copy", [source])
 
@@ -74,6 +73,13 @@ class Lowering:
         if view not in self._dense:
             self._dense[view] = self.copy(view)
         return self._dense[view]
+
+    def along_memory(self, view: View) -> View:
+        """The view, or a copy if it is large and a loop along its last axis would jump about."""
+        if view.size < _SMALLEST_REORDERED:
+            return view
+        *outer, inner = view.squeezed().strides
+        return self.dense(view) if 1 in outer and 0 not in outer and abs(inner) >= 8 else view
 
     def reshaped(self, view: View, shape: Shape) -> View:
         """A view in another shape, copied only if strides cannot describe that."""

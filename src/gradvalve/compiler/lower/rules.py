@@ -14,7 +14,7 @@ from gradvalve.compiler.kernels.indexing import FirstOccurrence, Gather, Scatter
 from gradvalve.compiler.kernels.kernel import Kernel, Mode
 from gradvalve.compiler.kernels.product import LARGEST_TILED_MATRIX_BYTES, plain_product
 from gradvalve.compiler.kernels.scan import PlaceOfExtreme, RunningSum
-from gradvalve.compiler.lower import convolution
+from gradvalve.compiler.lower import convolution, ordering
 from gradvalve.compiler.lower.context import Lowering
 from gradvalve.compiler.simplify.terms import Term
 from gradvalve.compiler.views import View, memory_order
@@ -28,7 +28,8 @@ def _elementwise(lowering: Lowering, term: Term, *operands: View) -> View:
     views = [view.broadcast(term.shape) for view in operands]
     axes = memory_order(views)
     result = View.laid_out(term.shape, term.dtype, axes)
-    lowering.assign(result.transposed(axes), term.op, [view.transposed(axes) for view in views])
+    views = [lowering.along_memory(view.transposed(axes)) for view in views]
+    lowering.assign(result.transposed(axes), term.op, views)
     return result
 
 
@@ -96,20 +97,12 @@ def _first_occurrence(lowering: Lowering, term: Term, keys: View) -> View:
     return result
 
 
-def _along(view: View, term: Term) -> View:
-    """The view with the term's axis last, run backward if the term says so."""
-    axis = term.params["axis"]
-    others = [other for other, length in enumerate(view.shape) if other != axis and length != 1]
-    view = view.transposed([*others, axis])
-    if term.params.get("reverse"):
-        return view.sliced([*map(range, view.shape[:-1]), range(view.shape[-1])[::-1]])
-    return view
-
-
 def _scan(lowering: Lowering, term: Term, x: View) -> View:
     result = View.new(term.shape, term.dtype)
     routine = RunningSum() if term.op == "cumsum" else PlaceOfExtreme(term.op == "argmax")
-    lowering.items.append(Kernel.writing(routine, _along(x, term), _along(result, term)))
+    lowering.items.append(
+        Kernel.writing(routine, ordering.along(x, term), ordering.along(result, term))
+    )
     return result
 
 
@@ -120,6 +113,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["set_slice", "add_slice"], _change_slice),
     **dict.fromkeys(["set_rows", "add_rows"], _change_rows),
     **convolution.RULES,
+    **ordering.RULES,
     "reshape": lambda lowering, term, x: lowering.reshaped(x, term.shape),
     "transpose": lambda lowering, term, x: x.transposed(term.params["axes"]),
     "broadcast_to": lambda lowering, term, x: x.broadcast(term.shape),
@@ -148,6 +142,8 @@ def has_rule(term: Term) -> bool:
     if term.op in ("max", "min", "argmax", "argmin"):
         # NumPy has the error for a reduction over an empty axis.
         return term.inputs[0].shape.count(0) == term.shape.count(0)
+    if term.op == "argsort":
+        return bool(term.shape[term.params["axis"]] <= ordering.LONGEST_SORTED_ROW)
     if term.op == "matmul":
         return term.dtype.kind != "b"
     return True

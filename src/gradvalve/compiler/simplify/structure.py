@@ -2,10 +2,16 @@
 
 import math
 
+import numpy as np
+
+from gradvalve.autodiff.dtypes import INDEX
 from gradvalve.compiler.simplify.terms import Rule, Term, Terms
 from gradvalve.typing import Shape
 
 Axes = tuple[int, ...]
+
+# The numbers of a longer axis are not worth keeping as a constant.
+_LONGEST_NUMBERED_AXIS = 1 << 17
 
 
 def _repeated_scalar(terms: Terms, x: Term) -> Term | None:
@@ -71,6 +77,22 @@ def _sum(terms: Terms, x: Term, axes: Axes) -> Term | None:
     return _extreme(terms, x, axes)
 
 
+def _place_of(extreme: str) -> Rule:
+    def rewrite(terms: Terms, x: Term, axis: int) -> Term | None:
+        """The least index that holds the extreme or a NaN: two reductions, which vectorise."""
+        length, narrow = x.shape[axis], np.dtype(np.int32)
+        if not 0 < length <= _LONGEST_NUMBERED_AXIS:
+            return None
+        found = terms.apply("equal", x, terms.apply(extreme, x, axes=(axis,)))
+        found = terms.apply("logical_or", found, terms.apply("isnan", x))
+        trailing = (1,) * (len(x.shape) - axis - 1)
+        numbers = terms.constant(np.arange(length).reshape(length, *trailing), narrow)
+        places = terms.apply("where", found, numbers, terms.constant(length, narrow))
+        return terms.apply("astype", terms.apply("min", places, axes=(axis,)), dtype=INDEX)
+
+    return rewrite
+
+
 def _swapped(terms: Terms, x: Term) -> Term:
     rank = len(x.shape)
     return terms.apply("transpose", x, axes=(*range(rank - 2), rank - 1, rank - 2))
@@ -112,5 +134,7 @@ RULES: dict[str, Rule] = {
     "sum": _sum,
     "max": _extreme,
     "min": _extreme,
+    "argmax": _place_of("max"),
+    "argmin": _place_of("min"),
     "matmul": _matmul,
 }
