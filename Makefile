@@ -32,6 +32,13 @@ docs: $(VENV)/.development
 test-packaging: $(VENV)/.development
 	$(BIN)/python tools/check_packaging.py
 
+# The oldest frameworks that the manual names. PyTorch 2.8 is a download of several gigabytes.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/python -m pip install --quiet --editable . \
+		torch==2.8.0 jax==0.7.2 jaxlib==0.7.2 equinox optax mpmath pytest
+	$(VENV)-oldest/bin/python -m pytest --quiet tests/conformance tests/engines
+
 clean:
 	rm -rf $(VENV) $(VENV)-* output site
 
