@@ -103,7 +103,7 @@ def may_be_differentiated(tensor: torch.Tensor) -> bool:
 def without_tangent(tensor: torch.Tensor) -> torch.Tensor:
     """Return `tensor` less its tangent in the innermost forward mode. Outer ones are kept."""
     if not _functorch.is_batchedtensor(tensor):
-        primal: torch.Tensor = forward_ad.unpack_dual(tensor).primal  # type: ignore[no-untyped-call]
+        primal: torch.Tensor = forward_ad.unpack_dual(tensor).primal
         return primal
     # Unpacking has no batching rule.
     axis, level = _functorch.maybe_get_bdim(tensor), _functorch.maybe_get_level(tensor)
