@@ -9,6 +9,7 @@ import json
 import os
 import re
 import tempfile
+import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -104,15 +105,15 @@ def held_out_loss(model, batch) -> float:
 
 
 def read_paragraphs(path: Path | None, needed: int) -> list[str]:
-    """The different paragraphs of two words or more, in a file or else in Python's own manual."""
+    """The different paragraphs of a file, or else of Python's own manual."""
     from pydoc_data.topics import topics
 
     try:
-        text = path.read_text(encoding="utf-8") if path else "\n\n".join(topics.values())
+        text = path.read_text(encoding="utf-8-sig") if path else "\n\n".join(topics.values())
     except UnicodeDecodeError:
         raise console.UsageError(f"{path} is not UTF-8 text") from None
-    words = [paragraph.split() for paragraph in re.split(r"\n\s*\n", text)]
-    paragraphs = sorted({" ".join(paragraph) for paragraph in words if len(paragraph) > 1})
+    blocks = re.split(r"\n\s*\n", unicodedata.normalize("NFC", text))
+    paragraphs = sorted({" ".join(block.split()) for block in blocks if block.strip()})
     if len(paragraphs) < needed:
         raise console.UsageError(
             f"the text has {len(paragraphs)} different paragraphs, and two batches need {needed}: "
@@ -135,8 +136,9 @@ def load(name: str) -> tuple:
     tokenizer.pad_token = tokenizer.eos_token
 
     def encode(paragraphs: Sequence[str]):
+        texts = [paragraph + tokenizer.eos_token for paragraph in paragraphs]
         batch = tokenizer(
-            paragraphs, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
+            texts, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
         )
         batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED)
         return batch

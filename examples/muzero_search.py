@@ -33,8 +33,8 @@ class Trees:
         tried = self.visits > 0
         lowest, span = self.lowest[:, None, None], (self.highest - self.lowest)[:, None, None]
         means = self.returns / np.maximum(self.visits, 1)
-        # An untried action counts as the best seen. Counted as the worst, it would lose to whichever
-        # came first, the policy would learn that habit, and a run could stay stuck in it.
+        # An untried action counts as the best seen. As the worst, it would lose to whichever came
+        # first, the policy would learn that habit, and a run could stay stuck in it.
         values = np.where(tried, (means - lowest) / np.maximum(span, 1e-6), 1)
         total = 1 + self.visits.sum(axis=2, keepdims=True)
         weight = FIRST_CONSTANT + np.log((total + SECOND_CONSTANT + 1) / SECOND_CONSTANT)

@@ -40,10 +40,10 @@ def test_the_accumulated_gradient_is_what_backward_gives_on_the_full_batch(
     folder, micro_batch_size
 ):
     model, encode = finetune_gpt2.load(str(folder))
-    # A row of one token predicts nothing, and its mean loss alone is NaN.
-    batch = encode(["a b c d e f g h i", "j", "k l", "m n o p"])
+    # A row of only the end token predicts nothing, and its mean loss alone is NaN.
+    batch = encode(["a b c d e f g h i", "", "k l", "m n o p"])
     weight = finetune_gpt2.predicted_tokens
-    assert weight(batch) == 8 + 0 + 1 + 3
+    assert weight(batch) == 9 + 0 + 2 + 4
     value, grads = gv.accumulate(finetune_gpt2.loss, micro_batch_size, weight=weight)(model, batch)
 
     expected = model(**batch).loss
@@ -69,6 +69,13 @@ def test_peak_memory_counts_what_is_held_at_once():
             torch.empty(1000, dtype=torch.float32)
 
     assert finetune_gpt2.with_peak_memory(twice)[1] == 4000
+
+
+def test_paragraphs_do_not_depend_on_how_the_text_was_saved(tmp_path):
+    text = "\ufeffone\r\ncafe\u0301\r\n \r\n\u65e5\u672c\u8a9e\r\n\r\n\r\n"
+    (tmp_path / "text").write_bytes(text.encode())
+    paragraphs = finetune_gpt2.read_paragraphs(tmp_path / "text", needed=2)
+    assert paragraphs == ["one caf\u00e9", "\u65e5\u672c\u8a9e"]
 
 
 @pytest.mark.parametrize("content, cause", [(b"a b\n\nc d", "2 different"), (b"\xff", "UTF-8")])
