@@ -6,7 +6,7 @@ import pytest
 
 import gradvalve as gv
 from gradvalve.autodiff.op import Op
-from gradvalve.autodiff.taylor import MAX_ORDER
+from gradvalve.autodiff.taylor import MAX_ORDER, TaylorTrace
 
 
 def composite(x, library=np):
@@ -57,6 +57,39 @@ def test_a_real_power_at_zero(wrap, exponent, expected):
         return [gv.derivative(lambda x: x**exponent, order)(x) for order in (1, 2, 3, 4)]
 
     assert wrap(derivatives)(np.zeros(()), np.array(exponent)) == expected
+
+
+@pytest.mark.parametrize("wrap", [gv.jit, gv.vmap])
+def test_a_compiled_or_batched_power_also_grows_as_the_square(wrap, monkeypatch):
+    calls, apply = [], TaylorTrace.apply
+    monkeypatch.setattr(TaylorTrace, "apply", lambda *args: calls.append(1) or apply(*args))
+    counts = []
+    for order in (4, 8):
+        calls.clear()
+        found = wrap(gv.derivative(real_power, order))(np.array([0.3]))
+        np.testing.assert_allclose(found, [exact(real_power, 0.3, order)], rtol=1e-10)
+        counts.append(len(calls))
+    # One series costs the square of the order, so their number must not grow with it.
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gv.jit, gv.vmap])
+def test_a_constant_power_at_zero_and_at_the_ends_of_the_range(wrap):
+    def derivatives(x):
+        return [gv.derivative(lambda x: x**2.5, order)(x) for order in range(1, 7)]
+
+    points = np.array([0.0, 1e-200, 1e200, np.inf])
+    with np.errstate(all="ignore"):
+        found = wrap(derivatives)(points)
+        expected = [math.prod(2.5 - np.arange(n)) * points ** (2.5 - n) for n in range(1, 7)]
+    np.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
+def test_an_array_of_whole_exponents_does_not_cancel_near_zero():
+    exponents = np.arange(5)
+    found = gv.derivative(lambda x: np.sin(x) ** exponents, 10)(1e-3)
+    expected = [exact(lambda x, library, n=int(n): library.sin(x) ** n, 1e-3, 10) for n in exponents]
+    np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-30)
 
 
 def test_a_long_program_does_not_recurse():

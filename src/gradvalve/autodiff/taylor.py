@@ -82,7 +82,11 @@ def _quotient(numerator: Series, denominator: Series, quotient: Series) -> Recur
 
 
 def _power(base: Series, exponent: Array, out: Series) -> Recurrence:
-    """`out' = exponent * base' * (out / base)`, which needs a base that is nowhere zero."""
+    """`out' = exponent * base' * (out / base)`, for a negative exponent.
+
+    A base of 0 is then a pole, so dividing by it gives the right infinities. Other powers would
+    divide 0 by 0, or cancel near it: their own rule lowers the exponent by 1 until it arrives here.
+    """
     ratio = Series([elementwise.power(base[0], exponent - exponent.dtype.type(1))])
     ratio.recurrence = _quotient(out, base, ratio)
 
@@ -94,15 +98,9 @@ def _power(base: Series, exponent: Array, out: Series) -> Recurrence:
     return recurrence
 
 
-def _is_safe_to_divide(*arrays: Array) -> bool:
-    """Whether the contents are known, and none is zero, subnormal or not finite."""
-    known = [known_contents(array) for array in arrays]
-    return all(
-        each is not None
-        and each.dtype.kind == "f"
-        and np.all(np.isfinite(each) & (np.abs(each) >= np.finfo(each.dtype).tiny))
-        for each in known
-    )
+def _is_known_negative(x: Array) -> bool:
+    known = known_contents(x)
+    return known is not None and bool(np.all(known < 0))
 
 
 def _shifted(series: Series) -> Series | None:
@@ -192,7 +190,7 @@ class TaylorTrace(Trace):
             return _quotient(series[0], series[1], out)
         if op is elementwise.reciprocal:
             return _quotient(Series([np.ones((), out.spec.dtype)]), series[0], out)
-        if op is elementwise.power and tags[1] is None and _is_safe_to_divide(values[0], out[0]):
+        if op is elementwise.power and tags[1] is None and _is_known_negative(values[1]):
             return _power(series[0], values[1], out)
 
         @functools.cache
