@@ -54,6 +54,32 @@ def test_a_singular_determinant_in_every_mix_of_modes(modes, transform):
     assert second(np.float64(0)) == pytest.approx(expected, rel=1e-9)
 
 
+@pytest.mark.parametrize(("size", "rank"), [(5, 0), (6, 1), (8, 2), (8, 1)])
+@pytest.mark.parametrize("nudge", [0.0, 1e-13])
+def test_where_many_singular_values_vanish_each_order_is_right_or_not_finite(size, rank, nudge):
+    a, direction = whole_numbers(size, rank), whole_numbers(size, size, seed=1)
+    nudged = a + nudge * draw(size, size)
+    for order in range(1, size + 3):
+        found = gv.derivative(linalg.det, order)(nudged, direction)
+        expected = derivative_of_determinant(a, direction, order)
+        if order <= size - rank or np.isfinite(found):
+            tolerance = {"rel": 1e-8, "abs": 1e-4 * math.factorial(order)}
+            assert found == pytest.approx(expected, **tolerance), order
+
+
+@every_mix(2)
+@pytest.mark.parametrize("transform", [lambda f: f, gv.jit], ids=["eager", "compiled"])
+def test_the_curvature_of_a_badly_scaled_determinant_is_not_a_wrong_number(modes, transform):
+    stack = np.stack([np.diag(10.0 ** np.arange(-16, 20, 4)), np.eye(9)])
+
+    def second(a):
+        return differentiate(lambda t: linalg.det(t * a), modes)(np.float64(1))
+
+    found = transform(gv.vmap(second))(stack)
+    assert not np.isfinite(found[0])
+    assert found[1] == pytest.approx(9 * 8)
+
+
 def test_the_gradient_of_each_determinant_in_a_stack_is_its_cofactors():
     stack = np.stack([np.diag([2.0, 3, 4, 5, last]) for last in (1, 0)] + [np.zeros((5, 5))])
     expected = [np.diag([60.0, 40, 30, 24, 120]), np.diag([0, 0, 0, 0, 120.0]), np.zeros((5, 5))]

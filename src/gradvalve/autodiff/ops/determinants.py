@@ -2,9 +2,8 @@
 
 The determinant is a polynomial, so it has every derivative at a singular matrix too, where the
 usual `det(a) * inv(a).T` has none. Its gradient, the matrix of cofactors, is therefore written so
-that it divides by none of the four smallest singular values. Every order is then accurate where at
-most four vanish, and where more do, every order up to their number. Past the first order, a
-singular value vanishes if it is below the rounding error of the largest.
+that it divides by none of the four smallest singular values. It does divide by the fifth, and where
+that one is small too, high orders cancel. Those that would be mere rounding are made infinite.
 """
 
 import functools
@@ -14,7 +13,7 @@ import math
 import numpy as np
 
 from gradvalve.autodiff.kinds import Stepwise
-from gradvalve.autodiff.ops.elementwise import chain, exp, isfinite, maximum, where
+from gradvalve.autodiff.ops.elementwise import chain, exp, isfinite, maximum, power, where
 from gradvalve.autodiff.ops.factorizations import svd, svd_factors
 from gradvalve.autodiff.ops.indexing import gather
 from gradvalve.autodiff.ops.inverses import inverse_or_nan
@@ -38,6 +37,7 @@ from gradvalve.autodiff.tensor import is_differentiated
 from gradvalve.typing import Array
 
 _LARGEST_EXPANDED = 4
+_BEYOND_EVERY_ORDER = 1000
 
 
 def _total(x: Array) -> Array:
@@ -72,6 +72,42 @@ def _expanded_cofactors(a: Array) -> Array:
     return reshaped(moved_axis(sum_(terms, axes=(0,)), 3, 0), a.shape)
 
 
+def _is_badly_scaled(a: Array) -> Array:
+    """Whether a row or column is so small, yet not 0, that the singular values lose its digits."""
+    sizes = beside(*(np.max(abs(each), axis=-2, keepdims=True) for each in (a, transposed(a))))
+    limit = np.max(sizes, axis=-1, keepdims=True) * np.sqrt(np.finfo(a.dtype).eps)
+    return np.any((sizes > 0) & (sizes < limit), axis=-1, keepdims=True)
+
+
+def _last_accurate_order(a: Array, pivots: Array, largest: Array) -> Array:
+    """The highest derivative of the determinant that keeps half its digits.
+
+    Where the true value divides by each pivot once, from the smallest up, terms that cancel divide
+    by the smallest every time. So each order past the fourth loses the ratio of the two.
+    """
+    limits, smallest = np.finfo(a.dtype), columns(pivots, -1, None)
+    losses = np.cumsum(np.log(np.flip(pivots, -1) / smallest), axis=-1)
+    spare = -np.log(limits.eps) / 2 - losses
+    within = _total((spare > 0).astype(a.dtype))
+    # Orders past the size of the matrix are 0, and are measured against the largest value or 1.
+    each_further = np.log(np.maximum(largest, 1) / smallest)
+    beyond = np.floor(np.maximum(columns(spare, -1, None), 0) / each_further)
+    order = np.minimum(_LARGEST_EXPANDED + within + beyond, _BEYOND_EVERY_ORDER)
+
+    is_raised = smallest <= largest * limits.eps
+    underflows = _total(np.log(pivots)) < np.log(limits.tiny)
+    order = np.where(is_raised & underflows, _LARGEST_EXPANDED + 1, order)
+    return np.where(is_raised & _is_badly_scaled(a), 1, order)
+
+
+def _infinite_from(order: Array, a: Array) -> Array:
+    """Zero, with derivatives by `a` that are zero below `order` and not finite from there on."""
+    size = a.shape[-1]
+    # No ordinary direction is orthogonal to these.
+    weights = np.exp(np.sin(np.arange(size * size))).reshape(size, size).astype(a.dtype)
+    return power(_total(weights * (a - stop_gradient(a))), order - 0.5)
+
+
 def _cofactors_by_blocks(a: Array) -> Array:
     """The cofactors, from those of the Schur complement that holds the smallest singular values.
 
@@ -82,16 +118,17 @@ def _cofactors_by_blocks(a: Array) -> Array:
         return _expanded_cofactors(a) if size else a
     split = size - _LARGEST_EXPANDED
     fixed = stop_gradient(a)
-    u, values, v = svd_factors(svd(masked(isfinite(fixed), fixed)), size)
+    fixed = masked(isfinite(fixed), fixed)
+    u, values, v = svd_factors(svd(fixed), size)
     rotated = product(transposed(u), a, v)
     top, bottom = rows(rotated, 0, split), rows(rotated, split, None)
 
     # Singular values that are mere rounding are raised just enough to be divided by.
     largest = columns(values, 0, 1)
-    rounding = where(largest == 0, a.dtype.type(1), largest) * np.finfo(a.dtype).eps
-    pivots = from_diagonal(maximum(columns(values, 0, split), rounding))
+    largest = where(largest == 0, a.dtype.type(1), largest)
+    pivots = maximum(columns(values, 0, split), largest * np.finfo(a.dtype).eps)
     regular = columns(top, 0, split)
-    regular = pivots + (regular - stop_gradient(regular))
+    regular = from_diagonal(pivots) + (regular - stop_gradient(regular))
     undo = inverse_or_nan(regular)
     right = -matmul(undo, columns(top, split, None))
     left = -matmul(columns(bottom, 0, split), undo)
@@ -104,7 +141,10 @@ def _cofactors_by_blocks(a: Array) -> Array:
     from_regular = product(columns(u, 0, split), transposed(undo), transposed(columns(v, 0, split)))
     orientation = determinant_sign(matmul(u, transposed(v)))
     scale = orientation * exp(log_abs_determinant(regular))
-    return scale * (matmul(from_inner, transposed(v)) + inner_determinant * from_regular)
+    out = scale * (matmul(from_inner, transposed(v)) + inner_determinant * from_regular)
+    if not is_differentiated(a):
+        return out
+    return out + _infinite_from(_last_accurate_order(fixed, pivots, largest), a)
 
 
 def _cofactors(a: Array) -> Array:
