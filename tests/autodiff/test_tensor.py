@@ -166,3 +166,11 @@ def test_threads_differentiate_at_the_same_time():
     for thread in threads:
         thread.join()
     assert results == {2: 6, 3: 27}
+
+
+def test_a_scalar_is_rounded_as_a_number_is():
+    def loss(x):
+        total = np.sum(x)
+        return (math.floor(total) + math.ceil(total) + round(gv.stop_gradient(total), 1)) * total
+
+    assert gv.grad(loss)(np.array([2.53])).tolist() == [7.5]

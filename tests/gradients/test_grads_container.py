@@ -227,3 +227,17 @@ def test_a_function_may_write_to_a_scalar_gradient():
 def test_a_boolean_factor_keeps_the_dtype():
     grads = gv.Grads([np.ones(2, np.float32)])
     assert (grads * grads.isfinite())[0].dtype == np.float32
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, gv.jit, lambda f: lambda x: gv.vjp(f, x)[0]])
+def test_a_write_to_a_part_reaches_the_gradients_under_a_transform(transform):
+    def edited(x):
+        grads = gv.Grads({"table": x, "twin": x})
+        grads["table"][0] = 0
+        for part in grads.values():
+            part *= 2
+        before = grads["twin"]
+        grads["twin"] *= 5
+        return np.stack([grads["table"], grads["twin"], before, x])
+
+    assert transform(edited)(np.array([1.0, 2.0])).tolist() == [[0, 4], [10, 20], [2, 4], [1, 2]]

@@ -203,6 +203,12 @@ class ArrayMethods:
     def __round__(self, ndigits: int | None = None) -> Array:
         return round(self.item()) if ndigits is None else np.round(self, ndigits)  # type: ignore[call-overload]
 
+    def __floor__(self) -> int:
+        return math.floor(float(self.item()))
+
+    def __ceil__(self) -> int:
+        return math.ceil(float(self.item()))
+
     def __format__(self, spec: str) -> str:
         return format(self._contents("Formatting"), spec) if spec else str(self)
 

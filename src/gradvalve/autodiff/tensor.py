@@ -149,6 +149,12 @@ def released(x: Array) -> Array:
     return private(unwrap_finished(x))
 
 
+def released_result(x: Array) -> Array:
+    """`released(x)`, and with no axes a scalar, as NumPy's own sums and products are."""
+    x = released(x)
+    return x[()] if type(x) is np.ndarray and not x.shape else x
+
+
 def known_contents(x: Array) -> Array | None:
     """The plain array under every layer of `x`, or None under `vmap` or `jit`."""
     while isinstance(x, Tensor):

@@ -30,6 +30,7 @@ from gradvalve.autodiff.tensor import (
     is_number,
     private,
     released,
+    released_result,
     snapshot,
     unwrap_finished,
 )
@@ -55,18 +56,12 @@ def _settled(results: Sequence[Any]) -> Arrays:
     return [unwrap_finished(operand(result)) for result in results]
 
 
-def _result(x: Array) -> Array:
-    """`x` for the user. With no axes it is a scalar, as NumPy's own sums and products are."""
-    x = released(x)
-    return x[()] if type(x) is np.ndarray and not x.shape else x
-
-
 def _handed_out(trace: Trace, results: Arrays) -> Arrays:
-    return [_result(trace.stripped(result)) for result in results]
+    return [released_result(trace.stripped(result)) for result in results]
 
 
 def _or_zeros(tangent: Array | None, primal: Array) -> Array:
-    return np.zeros(primal.shape, primal.dtype)[()] if tangent is None else _result(tangent)
+    return np.zeros(primal.shape, primal.dtype)[()] if tangent is None else released_result(tangent)
 
 
 def _gradients(
@@ -81,7 +76,7 @@ def _gradients(
             indices, values = map(released, total.joined())
             total = RowSparse.unchecked(indices, values, record.shape)
         elif is_scalar:
-            total = _result(total)
+            total = released_result(total)
         elif isinstance(total, np.generic):
             total = np.array(total)
         elif type(total) is not np.ndarray or total.base is not None or id(total) in seen:
@@ -128,7 +123,7 @@ def _only_collectors_differentiate() -> bool:
 def _stopped(x: Any) -> Any:
     if isinstance(x, RowSparse):
         return x.with_values(_stopped(x.values))
-    return _like(x, _result(stop_gradient(operand(x)))) if isinstance(x, Tensor) else x
+    return _like(x, released_result(stop_gradient(operand(x)))) if isinstance(x, Tensor) else x
 
 
 def detached(x: Array) -> Array:
@@ -228,7 +223,7 @@ class CollectorTrace(ReverseTrace):
         record = self.record_of(loss)
         totals = sweep([] if record is None else [(record, head)], free=not retain)
         gradients = _gradients(totals, self._leaves.values(), [head], itertools.repeat(False))
-        loss = _result(self.stripped(loss))
+        loss = released_result(self.stripped(loss))
         if _only_collectors_differentiate():
             return _stopped(loss), list(map(_stopped, gradients))
         return loss, gradients

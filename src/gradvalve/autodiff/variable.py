@@ -7,6 +7,7 @@ that a collector can record it and a compiler can make it an input.
 from __future__ import annotations
 
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -150,13 +151,23 @@ class Variable(ArrayMethods):
         self._overwrite(indices, values)
 
     def _overwrite(self, index: Any, values: Array) -> None:
+        if threading.active_count() == 1:
+            self._write(index, values)
+            return
         with Writing((self,), (0,)):
-            buffer = self._own_buffer(keep_contents=index is not ...)
+            self._write(index, values)
+
+    def _write(self, index: Any, values: Array) -> None:
+        if self.is_unshared():
+            buffer = self.buffer
             buffer.flags.writeable = True
-            try:
-                buffer[index] = values
-            finally:
-                self.adopt(buffer)
+        else:
+            buffer = np.empty(self.shape, self.dtype) if index is ... else self.buffer.copy()
+        try:
+            buffer[index] = values
+        finally:
+            buffer.flags.writeable = False
+        self.adopt(buffer)
 
     def _writable(self, value: Any, method: str) -> Array:
         value = unwrap_finished(stop_gradient(_operand(value, f"Variable.{method}")))
@@ -166,11 +177,6 @@ class Variable(ArrayMethods):
                 f"of {self.dtype}. Make the Variable from floating-point numbers."
             )
         return cast(snapshot(value), self.dtype)
-
-    def _own_buffer(self, *, keep_contents: bool) -> Any:
-        if not self.is_unshared():
-            return self.buffer.copy() if keep_contents else np.empty(self.shape, self.dtype)
-        return self.buffer
 
     def _untraced(self) -> Array | None:
         value = self.read()

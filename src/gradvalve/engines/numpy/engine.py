@@ -15,7 +15,7 @@ from gradvalve.autodiff.dtypes import INDEX, is_floating
 from gradvalve.autodiff.methods import ArrayMethods
 from gradvalve.autodiff.numpy_api.operands import converted, operand
 from gradvalve.autodiff.ops import indexing
-from gradvalve.autodiff.tensor import is_differentiated, known_contents, private
+from gradvalve.autodiff.tensor import Tensor, is_differentiated, known_contents, private
 from gradvalve.autodiff.variable import Variable, open_state_trace
 from gradvalve.engines.numpy import matrices, valves
 from gradvalve.engines.numpy.state import FloatCell, VariableCell, VariableRecording
@@ -83,6 +83,9 @@ class NumpyEngine(Engine):
         parameter.assign_rows(converted(indices, INDEX), values)
 
     def can_overwrite(self, holder: Arrays, index: int, operand: Any = None) -> bool:
+        if type(holder[index]) is Tensor and operand is None:
+            # A write rebinds this one object, and reaches no other unless it has views.
+            return holder[index].alias is None and is_sole_reference(holder, index)
         if type(holder[index]) is not np.ndarray or isinstance(operand, ArrayMethods):
             return False
         if not is_sole_reference(holder, index):

@@ -11,7 +11,14 @@ from gradvalve.autodiff.custom import Custom, CustomRule
 from gradvalve.autodiff.dtypes import FLOAT64, is_floating, summing_dtype
 from gradvalve.autodiff.numpy_api.operands import converted, operand
 from gradvalve.autodiff.ops import valves
-from gradvalve.autodiff.tensor import as_number, is_number, private, released
+from gradvalve.autodiff.tensor import (
+    Tensor,
+    as_number,
+    is_number,
+    private,
+    released,
+    released_result,
+)
 from gradvalve.engines.numpy import matrices
 from gradvalve.engines.protocol import Arrays, FlatFunction
 from gradvalve.tree import Structure, flatten_arrays
@@ -19,7 +26,9 @@ from gradvalve.typing import Array
 
 
 def _like(given: Any, out: Array) -> Array:
-    return as_number(out) if is_number(given) else released(out)
+    if is_number(given):
+        return as_number(out)
+    return released_result(out) if type(given) is Tensor else released(out)
 
 
 def _on_values(x: Any, valve: Callable[[Array], Array]) -> Array:
