@@ -169,6 +169,39 @@ def test_the_vectors_of_repeated_values_have_no_finite_gradient(vectors):
     assert not np.isfinite(gv.grad(lambda a: vectors(a)[0, 1])(np.eye(2))).all()
 
 
+def root_by_eigh(a):
+    values, vectors = linalg.eigh(a)
+    return (vectors * np.sqrt(values)) @ vectors.T
+
+
+def rebuilt_by_svd(a):
+    u, values, vt = linalg.svd(a)
+    return (u * values) @ vt
+
+
+@pytest.mark.parametrize("basis", [np.eye(3), linalg.qr(draw(3, 3)).Q], ids=["exact", "rounded"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        root_by_eigh,
+        rebuilt_by_svd,
+        gv.grad(lambda a: np.sum(linalg.eigvalsh(a) ** 2)),
+        gv.grad(lambda a: np.sum(linalg.svdvals(a) ** 2)),
+    ],
+)
+def test_heads_that_cancel_at_repeated_values_give_no_finite_gradient(function, basis):
+    a = (basis * [1.0, 1.0, 2.0]) @ basis.T
+    assert not np.isfinite(gv.grad(lambda a: function(a)[1, 0])(a)).all()
+
+
+def test_a_single_value_has_its_curvature_though_others_repeat():
+    # The largest eigenvalue of [[1, t], [t, 5]] is 3 + sqrt(4 + t**2).
+    direction = np.zeros((3, 3))
+    direction[2, 0] = 1
+    found = gv.hvp(lambda a: linalg.eigvalsh(a)[2], np.diag([1.0, 1.0, 5.0]), direction)
+    assert_close(found, direction / 2)
+
+
 def test_the_spectral_norm_shares_a_tie():
     assert_close(gv.grad(lambda a: linalg.norm(a, 2))(np.eye(2)), np.eye(2) / 2)
 
@@ -209,6 +242,14 @@ def test_least_squares_of_deficient_rank_gives_numpys_results():
     results, _ = gv.vjp(lambda b, a: linalg.lstsq(a, b)[:2], b, a)
     for found, expected in zip(results, linalg.lstsq(a, b), strict=False):
         assert_close(found, expected, atol=1e-12)
+
+
+def test_least_squares_in_float32_keeps_the_values_that_numpy_keeps():
+    a = np.vander(np.linspace(0, 1, 2000), 7).astype(np.float32)
+    b = a @ np.ones(7, np.float32)
+    results, _ = gv.vjp(lambda b: linalg.lstsq(a, b)[0], b)
+    assert results.dtype == np.float32
+    np.testing.assert_allclose(results, linalg.lstsq(a, b)[0], rtol=1e-5)
 
 
 def test_the_condition_of_a_singular_matrix_is_infinite():

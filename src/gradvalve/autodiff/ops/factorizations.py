@@ -3,6 +3,7 @@
 An op has one result, so the factors are packed one above the other. The vectors of repeated values
 have no derivative: the rules divide by the gaps between values, and so give infinity or NaN. They
 do it through `chain`, so that a function of the values alone has a finite gradient all the same.
+A zero that comes from cancelling heads is not let off in that way: it is a true 0 / 0, and NaN.
 """
 
 import numpy as np
@@ -23,7 +24,10 @@ from gradvalve.autodiff.ops.matrices import (
 from gradvalve.autodiff.ops.products import matmul
 from gradvalve.autodiff.ops.products import matrix_transpose as transposed
 from gradvalve.autodiff.ops.reductions import sum_
+from gradvalve.autodiff.ops.valves import stop_gradient
 from gradvalve.typing import Array
+
+_ROUNDING_UNITS = 32
 
 # Cholesky, of the symmetric matrix that has the operand's lower triangle
 
@@ -110,6 +114,21 @@ def _gaps(values: Array) -> Array:
     return values - transposed(values)
 
 
+def _turn_over_gaps(turn: Array, values: Array) -> Array:
+    """`(turn - turn.T) / (2 * gaps)`, and NaN where both differences are only rounding.
+
+    That happens in a function of the matrix, such as its square root through `eigh`, and in the
+    second derivative of a function of the values. The limit exists, but needs that function.
+    """
+    change, gaps = turn - transposed(turn), _gaps(values)
+    rounding = _ROUNDING_UNITS * np.finfo(turn.dtype).eps
+    largest = np.max(abs(stop_gradient(values)), axis=-1, keepdims=True, initial=0)
+    repeats = (abs(stop_gradient(gaps)) <= rounding * largest) & ~np.eye(gaps.shape[-1], dtype=bool)
+    cancels = abs(stop_gradient(change)) < rounding * abs(stop_gradient(turn))
+    unknown = np.where(repeats & cancels, turn.dtype.type(np.nan), turn.dtype.type(1))
+    return _over(change * unknown, 2 * gaps)
+
+
 def _column_dots(x: Array, y: Array) -> Array:
     return sum_(x * y, axes=(len(x.shape) - 2,))
 
@@ -123,7 +142,7 @@ def _push_eigh(tangent: Array, out: Array, a: Array, upper: bool) -> Array:
 def _pull_eigh(head: Array, out: Array, a: Array, upper: bool) -> Array:
     (values, vectors), (for_values, for_vectors) = eigh_factors(out), eigh_factors(head)
     turn = matmul(transposed(vectors), for_vectors)
-    middle = from_diagonal(for_values) + _over(turn - transposed(turn), 2 * _gaps(values))
+    middle = from_diagonal(for_values) + _turn_over_gaps(turn, values)
     return onto_lower(product(vectors, middle, transposed(vectors)))
 
 
@@ -191,7 +210,7 @@ def _pull_svd(head: Array, out: Array, a: Array) -> Array:
     together, opposed = turn_u + turn_v, turn_u - turn_v
     middle = (
         from_diagonal(masked(values != 0, for_values))
-        + _over(together - transposed(together), 2 * _gaps(values))
+        + _turn_over_gaps(together, values)
         + _over(opposed - transposed(opposed), 2 * (values + transposed(values)))
     )
     if width > height:

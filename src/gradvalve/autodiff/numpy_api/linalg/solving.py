@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError
 
 from gradvalve.autodiff.dispatch import implements
+from gradvalve.autodiff.dtypes import FLOAT64
 from gradvalve.autodiff.numpy_api.linalg.factorizations import svd_operand, svdvals
 from gradvalve.autodiff.numpy_api.linalg.operands import (
     as_numbers,
@@ -152,6 +153,8 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, Array, Array, Array
             f"np.linalg.lstsq needs one matrix, and a vector or matrix with as many rows, not "
             f"shapes {x.shape} and {y.shape}"
         )
+    # NumPy solves in float64, and takes its default cutoff from that.
+    dtype, x, y = x.dtype, cast(x, FLOAT64), cast(y, FLOAT64)
     cutoff = converted(_rounding(x) if rcond is None else rcond, x.dtype)
     cutoff = np.where((cutoff <= 0) | (cutoff >= 1), np.finfo(x.dtype).eps / 2, cutoff)
     solution = matmul(_pseudoinverse(x, cutoff), y)
@@ -159,6 +162,8 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, Array, Array, Array
     rank = cast(sum_(values > max_(values, initial=0) * cutoff), np.dtype(np.int32))
     height, width = x.shape
     if height <= width or known_contents(rank) not in (None, width):
-        return solution, np.empty(0, x.dtype), rank, values
-    errors = y - matmul(x, solution)
-    return solution, sum_(errors * errors, 0, keepdims=y.ndim == 1), rank, values
+        residuals = np.empty(0, dtype)
+    else:
+        errors = y - matmul(x, solution)
+        residuals = sum_(errors * errors, 0, keepdims=y.ndim == 1)
+    return cast(solution, dtype), cast(residuals, dtype), rank, cast(values, dtype)
