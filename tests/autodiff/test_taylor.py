@@ -88,7 +88,9 @@ def test_a_constant_power_at_zero_and_at_the_ends_of_the_range(wrap):
 def test_an_array_of_whole_exponents_does_not_cancel_near_zero():
     exponents = np.arange(5)
     found = gv.derivative(lambda x: np.sin(x) ** exponents, 10)(1e-3)
-    expected = [exact(lambda x, library, n=int(n): library.sin(x) ** n, 1e-3, 10) for n in exponents]
+    expected = [
+        exact(lambda x, library, n=int(n): library.sin(x) ** n, 1e-3, 10) for n in exponents
+    ]
     np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-30)
 
 

@@ -107,3 +107,14 @@ def test_a_long_cumprod_has_the_gradient_of_the_closed_form():
     v = np.random.default_rng(0).uniform(0.9, 1.1, 1000)
     expected = np.cumsum(np.cumprod(v)[::-1])[::-1] / v
     np.testing.assert_allclose(gv.grad(lambda v: np.sum(np.cumprod(v)))(v), expected, rtol=1e-12)
+
+
+def test_a_product_of_alternating_factors_does_not_overflow():
+    factors = np.tile(np.float32([256, 1 / 256]), 32)
+    value, gradient = gv.value_and_grad(np.prod)(factors)
+    assert value == 1
+    assert gradient.tolist() == (1 / factors).tolist()
+
+
+def test_the_cube_root_has_no_finite_derivative_at_zero():
+    assert [gv.derivative(np.cbrt, order)(0.0) for order in (1, 2)] == [np.inf, -np.inf]

@@ -77,17 +77,19 @@ def sum_(
 
 
 def _product_along(x: Array, axis: int) -> Array:
-    """Multiplies halves together. Nothing is divided, so zeros are right at every order."""
+    """Multiplies neighbours together. Nothing is divided, so zeros are right at every order.
+
+    Each partial product is then a run, as NumPy's are, so factors that alternate do not overflow.
+    """
     if x.shape[axis] == 0:
         return np.ones(reduced_shape(x.shape, (axis,)), x.dtype)
 
-    def part(array: Array, start: int, stop: int) -> Array:
-        ranges = layout.ranges_along(array.shape, axis, range(start, stop))
+    def part(array: Array, start: int, stop: int, step: int = 1) -> Array:
+        ranges = layout.ranges_along(array.shape, axis, range(start, stop, step))
         return layout.slice_(array, ranges=ranges)
 
     while (length := x.shape[axis]) > 1:
-        half = length // 2
-        paired = elementwise.multiply(part(x, 0, half), part(x, half, 2 * half))
+        paired = elementwise.multiply(part(x, 0, length - 1, 2), part(x, 1, length, 2))
         odd = [part(x, length - 1, length)] if length % 2 else []
         x = layout.concatenate(paired, *odd, axis=axis) if odd else paired
     return x
