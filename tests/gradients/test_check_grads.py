@@ -90,3 +90,11 @@ def test_bad_arguments_raise():
     ]:
         with pytest.raises(gv.StructureError, match=message):
             gv.check_grads(np.sin, args, **settings)
+
+
+@pytest.mark.parametrize("point", [np.array([1e-12, 2e-12]), np.float32([1e-5, 2e-5])])
+def test_a_wrong_gradient_is_noticed_at_a_tiny_point(point):
+    for right in (lambda x: np.exp(x).sum(), lambda x: np.sum(1 + np.sqrt(x))):
+        gv.check_grads(right, (point,))
+    with pytest.raises(AssertionError, match="order 1"):
+        gv.check_grads(lambda x: np.exp(gv.scale_gradient(x, 1.5)).sum(), (point,))

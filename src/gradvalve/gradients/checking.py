@@ -7,7 +7,7 @@ is checked against differences of the first, and then takes its place for the ne
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,23 @@ def check_grads(
     _Checker(primals, modes, rtol).check(lambda values: call(values)[0], order, ())
 
 
+class _Trial(NamedTuple):
+    """A finite difference, and how far a right derivative may be from it."""
+
+    expected: Any
+    allowed: Any
+
+    def excess(self, found: Any) -> Any:
+        return np.ravel(np.abs(found - self.expected) - self.allowed)
+
+    def admits(self, found: Any) -> bool:
+        return bool(np.all(self.excess(found) <= 0))
+
+    def is_sharp(self) -> bool:
+        """Whether a derivative that is off by a hundredth would be noticed."""
+        return bool(np.any(100 * self.allowed <= np.abs(self.expected)))
+
+
 class _Checker:
     def __init__(self, primals: Primals, modes: Sequence[str] | None, rtol: float | None) -> None:
         self.engine = engine = primals.engine
@@ -91,9 +108,37 @@ class _Checker:
     def _compare(
         self, function: FlatFunction, outputs: Arrays, leaf: int | None, modes: tuple[str, ...]
     ) -> None:
-        directions = self._directions(leaf)
+        found, trials = self._trials(function, outputs, self._directions(leaf), modes[-1])
+        agreeing = [trial for trial in trials if trial.admits(found)]
+        if agreeing and not any(trial.is_sharp() for trial in agreeing):
+            # Steps as short as a tiny point may show nothing but rounding. Longer ones may cross a
+            # pole, so they count only if their differences agree with each other.
+            directions = self._directions(leaf, shortened=False)
+            try:
+                with np.errstate(all="ignore"):
+                    found, trials = self._trials(function, outputs, directions, modes[-1])
+            except (ArithmeticError, RuntimeError, ValueError):
+                return  # They have left the function's domain.
+            if not all(trial.admits(trials[0].expected) for trial in trials):
+                return
+        if any(trial.admits(found) for trial in trials):
+            return
+        worst = int(np.argmax(trials[0].excess(found)))
+        place = ""
+        if leaf is not None:
+            place = f" by args{self.argument.structure.locate(self.argument.positions[leaf])}"
+        raise AssertionError(
+            f"check_grads: at order {len(modes)}, in {' over '.join(reversed(modes))} mode, the "
+            f"derivative{place} along a random direction is {np.ravel(found)[worst]:.9g}, but "
+            f"finite differences give {np.ravel(trials[0].expected)[worst]:.9g}"
+        )
+
+    def _trials(
+        self, function: FlatFunction, outputs: Arrays, directions: Arrays, mode: str
+    ) -> tuple[Any, list[_Trial]]:
+        """Return the derivative along `directions`, and a difference for each step size."""
         weights = None
-        if modes[-1] == "forward":
+        if mode == "forward":
             found = self._host(self._pushed(function, directions)(self.points))
         else:
             heads = [self._random_like(output) for output in outputs]
@@ -101,25 +146,14 @@ class _Checker:
             found, weights = gradients @ self._host(directions), self._host(heads)
         epsilon = _epsilon([*self.points, *outputs])
         rtol = self.rtol if self.rtol is not None else 1e-6 if epsilon < 1e-10 else 2e-3
-        misses = []
+        trials = []
         for factor in _STEP_FACTORS:
             expected, noise = self._difference(function, directions, factor, epsilon)
             allowed = rtol * np.abs(expected) + noise
             if weights is not None:
                 expected, allowed = weights @ expected, np.linalg.norm(weights * allowed)
-            excess = np.ravel(np.abs(found - expected) - allowed)
-            if np.all(excess <= 0):
-                return
-            worst = int(np.argmax(excess))
-            misses.append((np.ravel(found)[worst], np.ravel(expected)[worst]))
-        place = ""
-        if leaf is not None:
-            place = f" by args{self.argument.structure.locate(self.argument.positions[leaf])}"
-        raise AssertionError(
-            f"check_grads: at order {len(modes)}, in {' over '.join(reversed(modes))} mode, the "
-            f"derivative{place} along a random direction is {misses[0][0]:.9g}, but finite "
-            f"differences give {misses[0][1]:.9g}"
-        )
+            trials.append(_Trial(expected, allowed))
+        return found, trials
 
     def _difference(
         self, function: FlatFunction, directions: Arrays, factor: float, epsilon: float
@@ -151,12 +185,13 @@ class _Checker:
 
         return gradients
 
-    def _directions(self, leaf: int | None) -> Arrays:
-        """Return random directions, in one leaf or all, short enough not to cross zero."""
+    def _directions(self, leaf: int | None, *, shortened: bool = True) -> Arrays:
+        """Return random directions, in one leaf or all, `shortened` so as not to cross zero."""
         directions = []
         for index, point in enumerate(self.points):
             size = np.abs(self._host([point])).reshape(shape_of(point))
             size = np.where((size > 0) & np.isfinite(size), np.minimum(size, np.sqrt(size)), 1.0)
+            size = size if shortened else np.maximum(size, 1.0)
             directions.append(self._random_like(point, size if leaf in (None, index) else 0.0))
         return directions
 
