@@ -6,6 +6,7 @@ them undoes those steps to get a new root, and rebinds every living member from 
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,12 +39,27 @@ class _Storage:
         self.members.append(weakref.ref(member))
 
 
+class TracedSlice(NamedTuple):
+    """A step by integers that are not known yet. NumPy would see plain ones, and give a view."""
+
+    read: Callable[[Array], Array]
+    write: Callable[[Array, Array], Array]
+    like: tuple[Any, ...]
+    """A plain index that gives the same strides."""
+
+    def __call__(self, x: Array) -> Array:
+        return self.read(x)
+
+    def evaluate(self, model: Array) -> Array:
+        return model[self.like]
+
+
 class _Alias(NamedTuple):
     """The last step to a view. The root's has no op."""
 
     storage: _Storage
     parent: "_Alias | None" = None
-    op: Op | None = None
+    op: Op | TracedSlice | None = None
     params: Params | None = None
 
     def steps(self) -> list[tuple[Any, Any]]:
@@ -55,7 +71,7 @@ class _Alias(NamedTuple):
         return found[::-1]
 
 
-def view(op: Op, x: Array, **params: Any) -> Array:
+def view(op: Op | TracedSlice, x: Array, **params: Any) -> Array:
     """`op(x, **params)` for a layout op, sharing writes with `x` where NumPy's result would."""
     if not isinstance(x, Tensor):
         return op(x, **params)
@@ -87,6 +103,24 @@ def _model(x: Tensor) -> Array | None:
     return model
 
 
+def is_contiguous(x: Array) -> bool:
+    """Whether NumPy would hold `x` in C order with no gaps. A read-only tensor counts as such."""
+    model = _model(x) if isinstance(x, Tensor) and x.alias is not READ_ONLY else None
+    return model is None or bool(model.flags.c_contiguous)
+
+
+def copy_in_order(x: Array, order: Any) -> Array:
+    """A copy that remembers its order in memory, which decides whether a reshape is a view."""
+    if not isinstance(x, Tensor):
+        return np.copy(x, order)
+    out = assignable(x)
+    if x.ndim > 1:
+        model = _model(out if x.alias is READ_ONLY else x)
+        model = np.empty_like(np.empty(x.shape, np.bool_) if model is None else model, order=order)
+        out.alias = _Alias(_Storage(out, None if model.flags.c_contiguous else model))
+    return out
+
+
 def _reshape_copies(x: Tensor, shape: tuple[int, ...]) -> bool:
     model = _model(x)
     try:
@@ -102,8 +136,10 @@ def _rebind(tensor: Tensor, value: Array) -> None:
     tensor.value, tensor.owner, tensor.tag = source.value, source.owner, source.tag
 
 
-def _undo(op: Op, params: Params, parent: Array, child: Array) -> Array:
+def _undo(op: Op | TracedSlice, params: Params, parent: Array, child: Array) -> Array:
     """`parent` after its view through `op` has been given the value `child`."""
+    if isinstance(op, TracedSlice):
+        return op.write(parent, child)
     if op is layout.slice_:
         return layout.set_slice(parent, child, **params)
     if op is layout.transpose:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradvalve.autodiff.dispatch import implements, unsupported
+from gradvalve.autodiff.dispatch import implements
 from gradvalve.autodiff.dtypes import FLOAT64
 from gradvalve.autodiff.methods import ArrayMethods
 from gradvalve.autodiff.numpy_api.conditions import require_all
@@ -20,6 +20,7 @@ from gradvalve.autodiff.numpy_api.operands import (
 from gradvalve.autodiff.numpy_api.shaping import as_shape, broadcast_to, require_cpu, with_rank
 from gradvalve.autodiff.ops.layout import broadcast, cast, reshaped
 from gradvalve.autodiff.tensor import assignable
+from gradvalve.autodiff.views import copy_in_order, is_contiguous
 from gradvalve.typing import Array
 
 
@@ -28,29 +29,39 @@ def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None
 ) -> Array:
     require_cpu(device)
-    if order != "C":
-        raise unsupported(f"np.full with order={order!r}")
     value = operand(fill_value) if dtype is None else converted(fill_value, np.dtype(dtype))
-    return assignable(copied(broadcast_to(value, as_shape(shape))))
+    return copy_in_order(assignable(copied(broadcast_to(value, as_shape(shape)))), order)
 
 
 @implements(np.full_like)
 def full_like(
-    a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: Any = None
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    *,
+    shape: Any = None,
+    device: Any = None,
 ) -> Array:
     like = operand(a)
     shape, dtype = like.shape if shape is None else shape, like.dtype if dtype is None else dtype
-    return full(shape, fill_value, dtype, device=device)
+    if order in ("K", "A", None):
+        order = "F" if not is_contiguous(like) and is_contiguous(like.T) else "C"
+    return full(shape, fill_value, dtype, order, device=device)
 
 
 @implements(np.zeros_like, np.empty_like)
-def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Array:
-    return full_like(a, 0, dtype, shape=shape, device=device)
+def zeros_like(
+    a: Any, dtype: Any = None, order: Any = "K", *, shape: Any = None, device: Any = None
+) -> Array:
+    return full_like(a, 0, dtype, order, shape=shape, device=device)
 
 
 @implements(np.ones_like)
-def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Array:
-    return full_like(a, 1, dtype, shape=shape, device=device)
+def ones_like(
+    a: Any, dtype: Any = None, order: Any = "K", *, shape: Any = None, device: Any = None
+) -> Array:
+    return full_like(a, 1, dtype, order, shape=shape, device=device)
 
 
 def _implement_like(function: Callable[..., Array]) -> None:

@@ -7,6 +7,7 @@ them.
 
 import operator
 from dataclasses import dataclass, field
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from gradvalve.autodiff.ops import elementwise, indexing, layout
 from gradvalve.autodiff.ops.layout import broadcast, cast, reshaped
 from gradvalve.autodiff.tensor import Tensor, contents, is_number, private, snapshot
 from gradvalve.autodiff.variable import Variable
-from gradvalve.autodiff.views import overwrite, view
+from gradvalve.autodiff.views import READ_ONLY, TracedSlice, overwrite, view
 from gradvalve.errors import TraceError
 from gradvalve.typing import Array, Shape
 
@@ -152,6 +153,26 @@ def _is_plain_index(index: Any) -> bool:
     return not any(isinstance(item, (ArrayMethods, list)) for item in items)
 
 
+def _gathered(x: Array, selection: _Selection) -> Array:
+    indices = selection.indices()
+    out = indexing.gather(_permuted(_sliced(x, selection), selection.front_order()), *indices)
+    return _permuted(out, selection.result_order(indices[0].ndim))
+
+
+def _traced_slice(index: Any, selection: _Selection) -> TracedSlice | None:
+    """The step to a view, if the only arrays in `index` are traced integers with no axes."""
+    items = tuple(map(snapshot, index if isinstance(index, tuple) else (index,)))
+    for item in items:
+        is_integer = isinstance(item, Tensor) and not item.shape and item.dtype != BOOL
+        if not is_integer and type(_entry(item)) not in (int, slice, NoneType, EllipsisType):
+            return None
+    return TracedSlice(
+        read=lambda x: _gathered(x, selection),
+        write=lambda x, values: assigned(x, items, values),
+        like=tuple(0 if isinstance(item, Tensor) else item for item in items),
+    )
+
+
 @implements(operator.getitem)
 def getitem(a: Any, index: Any) -> Array:
     x = operand(a)
@@ -159,9 +180,12 @@ def getitem(a: Any, index: Any) -> Array:
         return x[index]
     selection = _select(x.shape, index)
     if selection.arrays:
-        indices = selection.indices()
-        out = indexing.gather(_permuted(_sliced(x, selection), selection.front_order()), *indices)
-        return _permuted(out, selection.result_order(indices[0].ndim))
+        has_views = isinstance(x, Tensor) and x.alias is not READ_ONLY
+        if has_views and len(selection.shape) > len(selection.arrays):
+            step = _traced_slice(index, selection)
+            if step is not None:
+                return view(step, x)
+        return _gathered(x, selection)
     ranges, shape = tuple(selection.ranges), tuple(selection.shape)
     if not shape:
         return copied(_sliced(x, selection))

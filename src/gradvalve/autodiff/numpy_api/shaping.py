@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from gradvalve.autodiff.dispatch import implements, unsupported
 from gradvalve.autodiff.numpy_api.operands import converted, copied, operand, require_castable
 from gradvalve.autodiff.ops import layout
-from gradvalve.autodiff.views import view
+from gradvalve.autodiff.views import copy_in_order, is_contiguous, view
 from gradvalve.typing import Array, Shape
 
 
@@ -53,7 +53,9 @@ def with_rank(x: Array, rank: int) -> Array:
 
 @implements(np.ravel)
 def ravel(a: Any, order: Any = "C") -> Array:
-    return reshape(a, -1, order)
+    """Unlike `reshape`, this copies whatever has gaps in memory."""
+    x = operand(a)
+    return reshape(x, -1, order, copy=not is_contiguous(transpose(x) if order == "F" else x))
 
 
 @implements(np.transpose)
@@ -186,18 +188,27 @@ def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
 
 @implements(np.astype)
 def astype(
-    x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None, casting: str = "unsafe"
+    x: Any,
+    dtype: Any,
+    /,
+    *,
+    copy: bool = True,
+    device: Any = None,
+    casting: str = "unsafe",
+    order: Any = "K",
 ) -> Array:
     require_cpu(device)
     x = operand(x)
     require_castable(x, np.dtype(dtype), casting, "astype")
     out = converted(x, np.dtype(dtype))
+    if order != "K" and (copy or order != "C" or not is_contiguous(out)):
+        return copy_in_order(out, order)
     return copied(out) if copy and out is x else out
 
 
 @implements(np.copy)
 def copy(a: Any, order: Any = "K") -> Array:
-    return copied(operand(a))
+    return copy_in_order(operand(a), order)
 
 
 @implements(np.shape)
