@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,30 @@ def test_inputs_of_any_layout(threaded, change):
     else:
         odd = change(x)
     np.testing.assert_allclose(threaded(weights, odd), threaded(weights, x), rtol=1e-4, atol=1e-3)
+
+
+def test_many_shapes_keep_one_arena_between_them():
+    compiled = gv.jit(lambda x: np.sum((square := x[:, None] * x) * square[::-1]))
+    compiled(np.ones(2))
+    tracemalloc.start()
+    try:
+        for size in (500, 502, 501, 503, 500):
+            assert compiled(np.ones(size)) == size**2
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 8 * 503**2 < kept < 2 * 8 * 503**2
+
+
+def test_a_read_during_a_step_sees_one_whole_value():
+    counts = gv.Variable(np.zeros(200_000))
+    step = gv.jit(lambda: counts.assign(counts + 1))
+    spread = gv.jit(lambda: np.max(counts) - np.min(counts))
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:
+        steps = [executor.submit(step) for _ in range(300)]
+        while not steps[-1].done():
+            assert spread() == np.ptp(counts.numpy()) == 0
+    np.testing.assert_array_equal(counts.numpy(), np.full(200_000, 300.0))
 
 
 def test_an_arena_that_cannot_be_allocated_raises():

@@ -10,12 +10,13 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from gradvalve.autodiff.trace import open_traces
+from gradvalve.autodiff.writers import WRITERS, Writing, wait_for_writers
 from gradvalve.compiler.binding import Binding, stage
 from gradvalve.compiler.graph import Computation
 from gradvalve.compiler.signature import signature_of
 from gradvalve.compiler.trees import Matcher
 from gradvalve.tree import Structure, flatten_arrays
-from gradvalve.typing import Tree
+from gradvalve.typing import Array, Tree
 
 if TYPE_CHECKING:
     from gradvalve.compiler.program import Program
@@ -60,6 +61,7 @@ class CompiledFunction:
         self._entries: dict[Hashable, list[_Entry]] = {}
         self._recent: _Recent | None = None
         self._last_entry: _Entry | None = None
+        self._arenas: list[Array] = []  # Not in use now. Every shape shares them.
         self._lock = threading.RLock()
         _FUNCTIONS.add(self)
 
@@ -72,13 +74,17 @@ class CompiledFunction:
         leaves, (binding, program, _) = self._find((args, kwargs))
         sources = leaves + binding.captured
         if not binding.updated:
-            return binding.result(program.run(binding.arrays(sources)), sources)
-        with self._lock:  # Steps that assign Variables take turns, so that none is lost.
+            arrays = binding.arrays(sources)
+            if WRITERS:
+                wait_for_writers(sources)
+            return binding.result(program.run(arrays, self._arenas), sources)
+        # Steps that assign the same Variables take turns, so that none is lost.
+        with Writing(sources, binding.updated):
             for position in binding.updated:
                 variable = sources[position]
                 if not variable.is_unshared():
                     variable.adopt(variable.buffer.copy())
-            return binding.result(program.run(binding.arrays(sources)), sources)
+            return binding.result(program.run(binding.arrays(sources), self._arenas), sources)
 
     def describe(self, *args: Any, **kwargs: Any) -> str:
         """The kernels, the memory and any op that runs through NumPy, for these arguments."""

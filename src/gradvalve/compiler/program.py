@@ -69,6 +69,17 @@ def _accustom_allocator(result_bytes: int) -> None:
     np.empty(min(result_bytes, _LARGEST_KEPT_BLOCK), np.uint8)
 
 
+def _borrow(arenas: list[Array], size: int) -> Array:
+    """Takes an arena out of the list. One that is too small is freed, and replaced."""
+    try:
+        if len(arena := arenas.pop()) >= size:
+            return arena
+        del arena
+    except IndexError:  # Asking first would not do: another thread may take the last.
+        pass
+    return aligned_bytes(size)
+
+
 def _plain(array: Array) -> Array:
     """An `ndarray` in C order and aligned, as the driver takes them."""
     array = np.asarray(array, order="C")
@@ -85,7 +96,6 @@ class Program:
         self._table = Table(stages, self._layout)
         self._description = report(stages, self._layout, target.name, len(self._table.functions))
         self._fast = self._executable = Executable(self._table, target)
-        self._spare_arenas: list[Array] = []
         _accustom_allocator(
             sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._output_specs)
         )
@@ -97,24 +107,23 @@ class Program:
         """The kernels, the memory, and any op that runs through NumPy."""
         return self._description
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], arenas: list[Array] | None = None) -> list[Array]:
         """Returns new arrays for the outputs, and overwrites the updated inputs.
 
         Inputs must have the computation's shapes and dtypes. Those that are updated must be
         C-contiguous and share memory with no other. If this raises, they are as they were.
+        The arena is borrowed from `arenas` if it can be, and left there for the next call.
         """
         layout = self._layout
         if POOL.threads < layout.shares:
             POOL.grow(layout.shares)
-        try:
-            arena = self._spare_arenas.pop()
-        except IndexError:
-            arena = aligned_bytes(layout.arena_bytes)
+        arenas = [] if arenas is None else arenas
+        arena = _borrow(arenas, layout.arena_bytes)
         outputs = list(itertools.starmap(np.empty, self._output_specs))
         try:
             self._run((arena, layout.constants, *inputs, *outputs))
         finally:
-            self._spare_arenas.append(arena)
+            arenas.append(arena)
         return outputs
 
     def _run(self, arrays: tuple[Any, ...]) -> None:
