@@ -201,7 +201,7 @@ class ArrayMethods:
         return bool(self._contents("A branch (if, while, and, or, bool)"))
 
     def __round__(self, ndigits: int | None = None) -> Array:
-        return round(self.item()) if ndigits is None else np.round(self, ndigits)  # type: ignore[call-overload]
+        return round(self.item()) if ndigits is None else np.round(self, ndigits)
 
     def __floor__(self) -> int:
         return math.floor(float(self.item()))
@@ -316,8 +316,8 @@ class ArrayMethods:
 
     @property
     def flat(self) -> Array:
-        """The elements along one axis, for reading."""
-        return RULES[np.broadcast_to](self.ravel(), self.size)
+        """The elements along one axis, for reading and for writing."""
+        return RULES["flat"](self)
 
     @property
     def real(self) -> Array:
@@ -349,6 +349,16 @@ class ArrayMethods:
     def astype(self, dtype: Any, **options: Any) -> Array:
         """See `numpy.astype`."""
         return call_rule("astype", RULES[np.astype], (self, dtype), options)
+
+    def copy(self, order: Any = "C") -> Array:
+        """See `numpy.copy`, whose default order differs."""
+        return np.copy(self, order)
+
+    def view(self, *args: Any, **kwargs: Any) -> Array:
+        """The same elements. Their bytes cannot be read as another type."""
+        if args or kwargs:
+            raise unsupported(".view with a dtype or a type")
+        return self.reshape(self.shape)
 
     def flatten(self, order: Any = "C") -> Array:
         """A copy with one axis."""
@@ -387,7 +397,6 @@ class ArrayMethods:
     argsort = _forward(np.argsort)
     choose = _forward(np.choose)
     conj = conjugate = _forward(np.conjugate)
-    copy = _forward(np.copy)
     cumprod = _forward(np.cumprod)
     cumsum = _forward(np.cumsum)
     diagonal = _forward(np.diagonal)
