@@ -60,6 +60,9 @@ class RowSparse:
                 f"RowSparse: indices of shape {tuple(indices.shape)} and values of shape "
                 f"{tuple(values.shape)} do not fit shape {shape}. Give one row for each index."
             )
+        if indices.dtype.itemsize < 4 or xp.isdtype(indices.dtype, "unsigned integer"):
+            # These wrap when compared with a length, and PyTorch reads uint8 as a mask.
+            indices = xp.astype(indices, xp.arange(0).dtype)
         message = f"RowSparse: every index must be at least 0 and below {shape[0]}"
         in_range = xp.all((indices >= 0) & (indices < shape[0]))
         self.values = engine.checked(values, in_range, IndexError, message)
@@ -103,8 +106,8 @@ class RowSparse:
 
     def to_dense(self) -> Array:
         """Return the whole array."""
-        engine, rows = self._engine(), self._stacked()
-        dense = engine.add_rows(engine.zeros(rows.shape, rows.values), rows.indices, rows.values)
+        rows = self._stacked()
+        dense = rows._summed_into(rows.shape, rows.indices)
         return dense if rows is self else dense.reshape(self.shape)
 
     def merged(self) -> "RowSparse":
@@ -152,10 +155,17 @@ class RowSparse:
         return stacked.reshape(tuple(self.values.shape)) if self.batch_shape else stacked
 
     def _merge(self) -> tuple[Array, Array]:
+        first = self._engine().first_occurrence(self.indices)
+        return self._summed_into(tuple(self.values.shape), first), first
+
+    def _summed_into(self, shape: Shape, places: Array) -> Array:
+        """Return zeros with the values added at `places`."""
         engine = self._engine()
-        first = engine.first_occurrence(self.indices)
-        zeros = engine.zeros(tuple(self.values.shape), self.values)
-        return engine.add_rows(zeros, first, self.values), first
+        if self.dtype.itemsize >= 4:
+            return engine.add_rows(engine.zeros(shape, self.values), places, self.values)
+        # A sum in half precision stops growing after a few hundred repeats.
+        xp = engine.namespace
+        return xp.astype(self.astype(xp.float32)._summed_into(shape, places), self.dtype)
 
     def _engine(self) -> Any:
         return RowSparse._find_engine([self.values], "RowSparse")

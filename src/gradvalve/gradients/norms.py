@@ -106,7 +106,7 @@ def _norm_parts(engine: Engine, gradients: Arrays) -> tuple[Array, Array | None]
     """Return the norm as a root, finite if all the values are, and a scale to multiply it by."""
     xp = engine.namespace
     wide = engine.widest_float(gradients[0])
-    arrays = [values_of(engine, gradient) for gradient in gradients]
+    arrays = [values_of(engine, _safe_to_merge(engine, gradient)) for gradient in gradients]
     scale = None
     if _has_room(engine, gradients):
         total = _total([_sum_of_squares(engine, cast(engine, array, wide)) for array in arrays])
@@ -153,7 +153,13 @@ def _result_dtype(engine: Engine, gradients: Arrays) -> Any:
     return engine.namespace.float32
 
 
+def _safe_to_merge(engine: Engine, gradient: Array) -> Array:
+    """Repeated rows may add up to more than half precision holds."""
+    return at_least_single(engine, gradient) if engine.is_sparse(gradient) else gradient
+
+
 def _dense_pair(engine: Engine, left: Array, right: Array) -> tuple[Array, Array]:
+    left, right = _safe_to_merge(engine, left), _safe_to_merge(engine, right)
     if engine.is_sparse(left):
         return pair_values(engine, left, right)[:2]
     if engine.is_sparse(right):

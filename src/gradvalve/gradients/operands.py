@@ -7,6 +7,7 @@ import numpy as np
 from gradvalve.engines import engine_of_leaf
 from gradvalve.engines.protocol import Engine
 from gradvalve.errors import EngineError, NotDifferentiableError, StructureError
+from gradvalve.sparse import RowSparse
 from gradvalve.tree import Structure
 from gradvalve.typing import Array, Shape
 
@@ -76,6 +77,10 @@ def cast(engine: Engine, array: Array, dtype: Any) -> Array:
         return array
     if not engine.is_sparse(array):
         return engine.namespace.astype(array, dtype)
+    rows = array if type(array) is RowSparse else engine.as_rows(array)
+    if rows is not None and array.dtype.itemsize < 4:
+        # Repeated rows are left to be added up in the wider dtype.
+        return rows.astype(dtype) if rows is array else engine.from_rows(rows.astype(dtype))
     values, rebuild = engine.stored_values(array)
     return rebuild(engine.namespace.astype(values, dtype))
 

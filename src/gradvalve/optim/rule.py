@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from gradvalve.engines.functional import Functional
 from gradvalve.engines.protocol import Arrays
+from gradvalve.gradients.operands import at_least_single
 from gradvalve.typing import Array
 
 
@@ -69,12 +70,14 @@ class Descent:
         kernels, engine, xp = self._kernels, self._kernels.engine, self._kernels.xp
         indices = None
         if engine.is_sparse(gradient):
+            # Repeated rows must not be added up in half precision.
+            gradient = at_least_single(engine, gradient)
             rows = engine.as_rows(gradient) if self._takes_rows else None
             if rows is None:
                 gradient = engine.to_dense(gradient)
             else:
                 indices = rows.indices
-                gradient = rows.with_values(kernels.widened(rows.values)).totals()
+                gradient = rows.totals()
                 value, *slots = (xp.take(whole, indices, axis=0) for whole in (value, *slots))
         if self._detach:
             value, gradient = kernels.detached(value), kernels.detached(gradient)
