@@ -263,3 +263,69 @@ def test_the_same_parameters_in_another_order_are_refused():
             misuse()
     gv.optim.SGD([c, d], lr=1.0).step(grads)
     assert [each.item() for each in (a, b, c, d)] == [0, 0, -1, -2]
+
+
+def test_collect_raises_if_the_loss_depends_on_no_parameter(engine):
+    w = engine.array([1, 2])
+
+    def collected(loss):
+        with gv.GradientCollector([w]) as collector:
+            collector.collect(loss)
+        return collector.grads[0]
+
+    for loss in (lambda params: w.sum(), lambda params: gv.stop_gradient(params[0]).sum()):
+        with pytest.raises(gv.TraceError, match="depends on none"):
+            collected(loss)
+    engine.assert_close(collected(lambda params: (0 * params[0]).sum()), [0, 0])
+
+
+@pytest.mark.parametrize("engine", ["jax"], indirect=True)
+def test_a_traced_collector_tells_a_constant_loss_from_a_compiled_one(engine):
+    def step(w, uses_params):
+        with gv.GradientCollector(w) as collector:
+            collector.collect(gv.jit(lambda own: (own if uses_params else w) ** 2))
+        return collector.grads.tree
+
+    w = engine.array(3.0)
+    for wrap in (gv.jit, lambda f: f):
+        engine.assert_close(wrap(lambda w: step(w, True))(w), 6)
+        engine.assert_close(wrap(gv.grad(lambda w: step(w, True)))(w), 2)
+        with pytest.raises(gv.TraceError, match="depends on none"):
+            wrap(lambda w: step(w, False))(w)
+
+
+def test_collect_works_under_no_grad():
+    import torch
+
+    w = torch.tensor(3.0, requires_grad=True)
+    with torch.no_grad(), gv.GradientCollector(w) as collector:
+        collector.collect(lambda w: w**2)
+        assert not torch.is_grad_enabled()
+    assert collector.grads[w].item() == 6
+
+
+def test_a_weight_that_depends_on_the_parameters_leaves_results_detached():
+    import torch
+
+    w = torch.tensor(2.0, requires_grad=True)
+    with gv.GradientCollector(w) as collector:
+        collector.backward(3 * w, weight=w * 1)
+    accumulated = gv.accumulate(lambda w, c: (w * c).mean(), 1, weight=lambda c: (w * c).sum())
+    results = [collector.grads[w], collector.mean()[w], accumulated(w, torch.ones(2))[0]]
+    assert [(each.item(), each.requires_grad) for each in results] == [
+        (6, False),
+        (3, False),
+        (2, False),
+    ]
+
+
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+def test_a_weight_of_zero_has_a_derivative_on_every_engine(engine, mode):
+    def gradient(weight):
+        with gv.GradientCollector(engine.array(1.0)) as collector:
+            collector.collect(times, 3.0, weight=weight)
+        return collector.grads.tree
+
+    zero, one = engine.array(0.0), engine.array(1.0)
+    slope = gv.grad(gradient)(zero) if mode == "reverse" else gv.jvp(gradient, (zero,), (one,))[1]
+    engine.assert_close(slope, 3)

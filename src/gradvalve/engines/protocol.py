@@ -8,7 +8,7 @@ a sparse one, or `None` for zero. "Traced" means seen through a transform or a c
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 from gradvalve.containers import Container
@@ -55,6 +55,10 @@ class Recording:
             "GradientCollector.backward: plain NumPy and JAX arrays record nothing. Use "
             "collect(f, *args), or on NumPy make the parameters with gv.variables(params)."
         )
+
+    def enabled(self) -> AbstractContextManager[Any]:
+        """Return a context in which work is recorded, even if the caller has turned that off."""
+        return nullcontext()
 
     def close(self) -> None:
         """Stop recording. Called once, on the thread that began it."""
@@ -306,6 +310,10 @@ class Engine(ABC):
     @abstractmethod
     def is_concrete(self, array: Array) -> bool:
         """Whether Python may branch on the contents of `array`: it is not batched or compiled."""
+
+    def makes_lasting_arrays(self) -> bool:
+        """Whether a new array is sure to stay valid, even if a derivative follows it."""
+        return False
 
     def is_differentiated(self, leaf: Any) -> bool:
         """Whether an open transform or collector is known to want a derivative through `leaf`."""

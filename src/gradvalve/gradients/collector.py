@@ -150,7 +150,8 @@ class GradientCollector:
         if all(map(engine.is_parameter, primals.values)):
             recording = self._recording or engine.record(primals.values)
             try:
-                loss = f(self._params, *args, **kwargs)
+                with recording.enabled():
+                    loss = f(self._params, *args, **kwargs)
                 return self._backward(recording, loss, None, weight, False, _COLLECT)
             finally:
                 if recording is not self._recording:

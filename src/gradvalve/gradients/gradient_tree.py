@@ -183,7 +183,7 @@ class GradientTree:
             return self._store[slot]
         copied = [map_values(engine, self._store[slot], engine.copy)]
         # A copy made under a trace belongs to that trace, and must not outlive it here.
-        if engine.can_overwrite(copied, 0):
+        if engine.can_overwrite(copied, 0) or engine.makes_lasting_arrays():
             self._store[slot] = copied[0]
         return copied[0]
 
@@ -273,7 +273,9 @@ def _is_gradient(engine: Engine, leaf: Any) -> bool:
 
 def _as_gradient(engine: Engine, leaf: Any, like: Array | None) -> Array | None:
     if _is_gradient(engine, leaf):
-        return engine.read(leaf)
+        # A step of the optimizer would otherwise change these values along with the parameter.
+        is_live = engine.is_parameter(leaf) and engine.read(leaf) is leaf
+        return engine.copy(leaf) if is_live else engine.read(leaf)
     if not isinstance(leaf, float):
         return None
     return engine.namespace.asarray(leaf) if like is None else engine.scalar(leaf, like)

@@ -133,10 +133,21 @@ class JaxEngine(Engine):
         # engine does. Left to itself, JAX would sum that of a shared primal over the devices.
         tracked = mesh.tracked_axes()
         marked = [mesh.vary(primal, tracked) for primal in primals]
-        outputs, transposed, aux = jax.vjp(_on_lists(function), marked, has_aux=True)
+        is_connected = True
+
+        def watched(tracers: Arrays) -> tuple[Arrays, Arrays]:
+            nonlocal is_connected
+            outputs, aux = function(tracers)
+            if detach:
+                is_connected = any(_share_a_trace(output, tracers[0]) for output in outputs)
+            return outputs, aux
+
+        outputs, transposed, aux = jax.vjp(_on_lists(watched), marked, has_aux=True)
         transposed = anomaly.watched(transposed)
 
         def pullback(heads: Arrays) -> Arrays:
+            if detach and not (is_connected or tracked):
+                return [None] * len(primals)
             pairs = zip(heads, outputs, strict=True)
             dense = [jnp.zeros_like(out) if head is None else head for head, out in pairs]
             if not tracked:
@@ -183,6 +194,10 @@ class JaxEngine(Engine):
     def is_concrete(self, array: Array) -> bool:
         return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None
 
+    def is_differentiated(self, leaf: Any) -> bool:
+        # Only a derivative's tracer knows its value.
+        return isinstance(leaf, jax.core.Tracer) and self.is_concrete(leaf)
+
     def add_rows(self, dense: Array, indices: Array, values: Array) -> Array:
         return jnp.asarray(dense).at[indices].add(values)
 
@@ -193,6 +208,11 @@ def _on_lists(function: FunctionWithAux) -> FunctionWithAux:
         return list(outputs), list(aux)
 
     return listed
+
+
+def _share_a_trace(first: Array, second: Array) -> bool:
+    """JAX stops following a value once it knows that its derivative is zero."""
+    return getattr(first, "_trace", None) is getattr(second, "_trace", None)
 
 
 def _as_arrays(results: Arrays) -> Arrays:

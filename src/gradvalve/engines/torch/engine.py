@@ -207,6 +207,22 @@ class TorchEngine(Engine):
             torch.compiler.is_dynamo_compiling() or array.is_meta or traces.is_batched(array)
         )
 
+    def makes_lasting_arrays(self) -> bool:
+        if torch.compiler.is_dynamo_compiling() or torch.is_inference_mode_enabled():
+            return False
+        return not (traces.in_func() or traces.in_forward_mode())
+
+    def is_differentiated(self, leaf: Any) -> bool:
+        if not isinstance(leaf, Tensor) or torch.compiler.is_dynamo_compiling():
+            return False
+        if "Jvp" in traces.func_levels() and traces.is_wrapped(leaf):
+            return True
+        return (traces.STATE.in_transform or traces.in_func()) and traces.is_recorded(leaf)
+
+    def detached(self, array: Tensor) -> Tensor:
+        is_watched = traces.STATE.in_transform or traces.in_func() or traces.in_forward_mode()
+        return array if is_watched else array.detach()
+
     def couples_rows(self, tree: Any) -> str | None:
         return modules.find_batch_norm(tree)
 

@@ -6,6 +6,9 @@ the same tensor, reached in any other way, is a constant. The sweep is itself re
 result depends on something that wants a gradient.
 """
 
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -63,6 +66,9 @@ class GraphRecording(Recording):
 
     def __init__(self, parameters: Arrays) -> None:
         self.parameters = parameters
+
+    def enabled(self) -> AbstractContextManager[Any]:
+        return torch.enable_grad()
 
     def backward(self, loss: Tensor, head: Tensor, *, retain: bool) -> tuple[Tensor, Arrays]:
         return traces.call_uncompiled(self._backward, loss, head, retain)
@@ -191,7 +197,7 @@ def _settled(gradient: Tensor | None, primal: Tensor) -> Tensor | None:
         return sparse.on_pattern(gradient, primal)
     if sparse.is_sparse(gradient):
         # Its indices are the very ids that were looked up, which a loader may overwrite.
-        return gradient.clone()
+        return sparse.copied(gradient)
     if gradient._is_view() and not traces.may_be_differentiated(gradient):
         # This lets go of the view's base, which would count as a second owner of the memory.
         return gradient.detach()

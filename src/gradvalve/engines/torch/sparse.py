@@ -22,6 +22,16 @@ def to_dense(tensor: Tensor) -> Tensor:
     return tensor.to_dense() if is_sparse(tensor) else tensor
 
 
+def copied(tensor: Tensor) -> Tensor:
+    """Return a copy with ordinary strides: PyTorch reads one value of stride 0 as a zero."""
+    if tensor.requires_grad or not tensor.is_sparse:
+        return tensor.clone()
+    values = tensor._values().clone(memory_format=torch.contiguous_format)
+    return torch.sparse_coo_tensor(
+        tensor._indices().clone(), values, tensor.shape, check_invariants=False
+    )
+
+
 def as_rows(tensor: Tensor) -> RowSparse | None:
     """Return the rows of a tensor that is sparse in its first axis alone, else `None`."""
     if not is_sparse(tensor) or tensor.layout is not torch.sparse_coo or tensor.sparse_dim() != 1:

@@ -7,7 +7,7 @@ The sums gather in the `.grad` of private leaves that share the primals' memory,
 import torch
 
 from gradvalve.engines.protocol import Arrays, FlatFunction, FunctionWithAux, Tally
-from gradvalve.engines.torch import graph, traces
+from gradvalve.engines.torch import graph, sparse, traces
 from gradvalve.engines.torch.traces import STATE
 
 
@@ -46,4 +46,5 @@ class _GradTally(Tally):
         self._is_first_sweep = False
 
     def sums(self) -> Arrays:
-        return [leaf.grad for leaf in self.inputs]
+        sums: Arrays = [leaf.grad for leaf in self.inputs]
+        return [sparse.copied(each) if sparse.is_sparse(each) else each for each in sums]
