@@ -7,6 +7,7 @@ from collections import UserDict
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import gradvalve as gv
 from support.engines import assert_close
@@ -229,3 +230,48 @@ def test_bad_batches_raise_before_any_loss_is_computed(engine):
     for message, settings, batch in cases:
         with pytest.raises(gv.StructureError, match=message):
             gv.accumulate(never, 2, **settings)(engine.array(1.0), *batch)
+
+
+def test_a_list_with_an_entry_for_each_row_gets_a_warning():
+    def loss(w, batch):
+        return np.mean((w * batch["x"] - np.array(batch["y"])) ** 2)
+
+    batch = {"x": np.array([1.0, 2.0, 3.0]), "y": [1.0, 2.0, 3.0], "shape": (1, 2)}
+    with pytest.warns(UserWarning, match="argument 1 holds a list of 3 entries"):
+        gv.accumulate(loss, 1)(1.0, batch)
+    with warnings.catch_warnings(action="error"):
+        gv.accumulate(loss, 1, in_axes=({"x": 0, "y": None, "shape": 0},))(1.0, batch)
+        assert_close(gv.accumulate(loss, 3)(1.0, batch)[1], 0.0)
+
+
+def test_a_float32_mask_costs_a_float64_gradient_no_digits(engine):
+    batch = engine.array([1, 2, 10]), engine.array([1, 1, 1], "float32")
+    gradient = gv.accumulate(masked_mean, 2, weight=count)(engine.array(1.0), *batch)[1]
+    engine.assert_close(gradient, 13 / 3)
+
+
+FEATURES = np.array([[1.0, 0, 2], [0, 0, 0], [0, 3, 0], [4, 0, 5], [0, 6, 0]])
+LAYOUTS = [("numpy", name) for name in ("csr", "csc", "coo", "dia", "bsr")]
+
+
+@pytest.mark.parametrize(
+    ("engine", "layout"), [*LAYOUTS, ("torch", "coo"), ("torch", "csr")], indirect=["engine"]
+)
+def test_a_sparse_batch_is_split_in_its_own_layout(engine, layout):
+    def loss(w, x, y):
+        assert layout in str(getattr(x, "format", None) or x.layout)
+        return ((x @ w - y) ** 2).mean()
+
+    if engine.name == "torch":
+        x = getattr(engine.array(FEATURES), f"to_sparse_{layout}")()
+    else:
+        x = getattr(scipy.sparse, f"{layout}_matrix")(FEATURES)
+    w, y = np.ones((3, 1)), np.arange(5.0)[:, None]
+    gradient = gv.accumulate(loss, 2)(engine.array(w), x, engine.array(y))[1]
+    engine.assert_close(gradient, 2 * FEATURES.T @ (FEATURES @ w - y) / 5)
+
+
+def test_a_compiled_sparse_batch_is_never_passed_whole():
+    accumulated = gv.accumulate(lambda w, x, y: np.sum(x @ w) + np.sum(y), 2, reduction="sum")
+    with pytest.raises(gv.TraceError, match=r"accumulate\(jit"):
+        gv.jit(accumulated)(np.ones(3), scipy.sparse.csr_array(FEATURES), np.ones(5))

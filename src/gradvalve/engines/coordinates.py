@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradvalve.engines.protocol import Engine
+from gradvalve.errors import TraceError
+from gradvalve.sparse import RowSparse
 from gradvalve.typing import Array, Shape
 
 LAYOUTS = ("coo", "csr", "csc")
@@ -51,3 +53,22 @@ def from_coordinates(engine: Engine, entries: Coordinates, like: Array | None) -
     dense = np.zeros(shape, values.dtype)
     np.add.at(dense, tuple(indices), values)
     return engine.from_numpy(dense, like)
+
+
+def sliced(engine: Engine, sparse: Array, axis: int, span: slice) -> Array:
+    """Return a stretch of one axis in the same layout, though few layouts can be indexed."""
+    key = (*[slice(None)] * axis, span)
+    if isinstance(sparse, RowSparse):
+        return sparse.to_dense()[key]
+    if engine.is_built_in:
+        if not type(sparse).__module__.startswith("scipy."):
+            raise TraceError(
+                "accumulate: a sparse matrix that is being compiled or differentiated cannot be "
+                "split. Write accumulate(jit(f), n), or give it None in in_axes."
+            )
+        indexable = sparse if sparse.format in ("csr", "csc") else sparse.tocsr()
+        return indexable[key].asformat(sparse.format)
+    positions = engine.namespace.arange(span.start, span.stop, device=sparse.device)
+    part = sparse.to_sparse_coo().index_select(axis, positions).coalesce()
+    is_plain_layout = str(sparse.layout).removeprefix("torch.sparse_") in LAYOUTS
+    return part.to_sparse(layout=sparse.layout) if is_plain_layout else part

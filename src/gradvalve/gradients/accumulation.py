@@ -9,14 +9,16 @@ from __future__ import annotations
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, ParamSpec
 
+from gradvalve.engines import engine_of_leaf
+from gradvalve.engines.coordinates import sliced
 from gradvalve.engines.protocol import Arrays, Engine, Tally
 from gradvalve.errors import StructureError
 from gradvalve.gradients.batching import BatchedArguments
 from gradvalve.gradients.compiling import Compiled
-from gradvalve.gradients.operands import at_least_single, cast, scalar_for, shape_of
+from gradvalve.gradients.operands import at_least_single, cast, is_number, scalar_for, shape_of
 from gradvalve.gradients.primals import Primals
 from gradvalve.gradients.transforms import named_after, sweep
 from gradvalve.gradients.weighted_sum import (
@@ -26,6 +28,7 @@ from gradvalve.gradients.weighted_sum import (
     is_known_zero,
     unless_weightless,
 )
+from gradvalve.tree import Structure, flatten, spread_prefix
 from gradvalve.typing import Array, Tree
 
 Parameters = ParamSpec("Parameters")
@@ -107,6 +110,7 @@ class _MicroBatches(BatchedArguments):
             axes = (*axes, None)
         else:
             axes = (*[axes] * len(args), axes if kwargs else None)
+        self._whole_lists: dict[int, str] = {}
         super().__init__((*args, kwargs), axes, _CALLER, first=1)
         if not self.entries:
             raise StructureError(
@@ -116,17 +120,30 @@ class _MicroBatches(BatchedArguments):
         if not length:
             raise StructureError(f"{_CALLER}: the batch has no rows, so its total weight is 0")
         self.spans = [slice(start, min(start + size, length)) for start in range(0, length, size)]
+        if len(self.spans) > 1 and length in self._whole_lists:
+            warnings.warn(
+                f"{_CALLER}: {self._whole_lists[length]} holds a list of {length} entries, one for "
+                "each row, but only arrays are split: every micro-batch gets all of it. Make it an "
+                "array, or give it None in in_axes if it is no batch.",
+                stacklevel=3,
+            )
+
+    def _open(self, number: int, argument: Tree, axes: Any, role: str) -> None:
+        super()._open(number, argument, axes, role)
+        leaves, structure = flatten(argument)
+        if any(map(is_number, leaves)):
+            pairs = zip(leaves, spread_prefix(axes, structure, _CALLER), strict=True)
+            numbers = [is_number(leaf) and axis is not None for leaf, axis in pairs]
+            self._whole_lists.update(dict.fromkeys(_list_lengths(structure, numbers), role))
 
     def is_batched(self, leaf: Any) -> bool:
         # Anything that slices like an array will do: a memory map, a data frame, an HDF5 data set.
-        return hasattr(leaf, "__getitem__") and bool(shape_of(leaf))
+        can_split = hasattr(leaf, "__getitem__") or engine_of_leaf(leaf) is not None
+        return can_split and bool(shape_of(leaf))
 
     def select(self, span: slice) -> tuple[list[Tree], dict[str, Any]]:
         """Return the positional and keyword arguments of one micro-batch."""
-        pieces = [
-            array[(*[slice(None)] * axis, span)] if axis else array[span]
-            for array, axis, _ in self.entries
-        ]
+        pieces = [_piece(array, axis, span) for array, axis, _ in self.entries]
         *args, kwargs = self.fill(pieces)
         return args, kwargs
 
@@ -135,11 +152,39 @@ class _MicroBatches(BatchedArguments):
         if weight is None:
             return [(span.stop - span.start) / self.spans[-1].stop for span in self.spans]
         weights = [
-            checked_weight(engine, weight(*args, **kwargs), _CALLER)
+            _precise(engine, checked_weight(engine, weight(*args, **kwargs), _CALLER))
             for args, kwargs in map(self.select, self.spans)
         ]
         total = checked_total(engine, functools.reduce(operator.add, weights), _CALLER)
         return [each / total for each in weights]
+
+
+def _precise(engine: Engine, weight: Any) -> Any:
+    """The share of a float32 mask, such as a third, would cost a float64 gradient its digits."""
+    if isinstance(weight, float):
+        return weight
+    return cast(engine, engine.detached(weight), engine.widest_float(weight))
+
+
+def _piece(array: Array, axis: int, span: slice) -> Array:
+    engine = engine_of_leaf(array)
+    if engine is not None and engine.is_sparse(array):
+        return sliced(engine, array, axis, span)
+    return array[(*[slice(None)] * axis, span)] if axis else array[span]
+
+
+def _list_lengths(structure: Structure, numbers: list[bool]) -> Iterator[int]:
+    """Yield the length of each outermost list or tuple whose leaves are all `numbers`."""
+    if structure.node is None:
+        return
+    container, _, children = structure.node
+    if not (container.is_mapping or container.has_attributes) and numbers and all(numbers):
+        yield len(children)
+        return
+    start = 0
+    for _, child in structure.children():
+        yield from _list_lengths(child, numbers[start : start + child.size])
+        start += child.size
 
 
 def _step(
