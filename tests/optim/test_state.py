@@ -214,3 +214,34 @@ def test_a_differentiated_step_on_plain_arrays_points_to_update(position):
 
     with pytest.raises(gv.TraceError, match=r"optimizer\.update"):
         gv.grad(after_step, position)(np.array(1.0), np.array(1.0), 0.1)
+
+
+def test_a_step_goes_on_from_what_was_assigned_to_its_tree(engine):
+    optimizer = gv.optim.SGD({"w": engine.array([1.0]), "b": engine.trainable(1.0)}, lr=1.0)
+    params = optimizer.step({"w": engine.array([5.0]), "b": 1.0})
+    params["w"] = engine.xp.clip(params["w"], 0.0, None)
+    params = optimizer.step({"w": engine.array([1.0]), "b": 1.0})
+    assert_close(params["w"], [-1.0])
+    assert_close(params["b"], -1.0)
+    params["w"] = engine.array([1.0, 2.0])
+    with pytest.raises(gv.StructureError, match="shape"):
+        optimizer.step({"w": engine.array([1.0]), "b": 1.0})
+
+
+def test_assigned_params_bring_the_leaves_that_are_not_trained(engine):
+    params = {"w": engine.trainable([1.0]), "order": engine.array([0, 1], "int64"), "f": abs}
+    optimizer = gv.optim.SGD(params, lr=1.0)
+    optimizer.params = {"w": np.array([2.0]), "order": np.array([1, 0]), "f": None}
+    resumed = optimizer.step({"w": engine.array([0.5]), "order": None, "f": None})
+    assert_close(resumed["w"], [1.5])
+    engine.assert_close(resumed["order"], [1, 0])
+    assert resumed["f"] is abs
+
+
+def test_assigned_params_reach_a_frozen_parameter():
+    import torch
+
+    frozen = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+    optimizer = gv.optim.SGD([torch.nn.Parameter(torch.zeros(1)), frozen], lr=1.0)
+    optimizer.params = [np.ones(1), np.full(1, 2.0)]
+    assert frozen.tolist() == [2.0]

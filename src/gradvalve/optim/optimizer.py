@@ -96,7 +96,15 @@ class Optimizer:
             position: Change(None, self._kernels.cast(value, old.value(position).dtype), [])
             for position, value in values.items()
         }
+        still = {
+            position: self._adopted(old, position, leaf, "value", caller)
+            if engine.is_array(old.leaves[position])
+            else leaf
+            for position, (owner, leaf) in enumerate(zip(old.owners, given, strict=True))
+            if owner is None and leaf is not None and leaf is not old.leaves[position]
+        }
         self._store_values(changes)
+        old.replace_still(still)
 
     @property
     def state(self) -> dict[str, Tree]:
@@ -125,8 +133,9 @@ class Optimizer:
     def step(self, grads: Tree) -> Tree:
         """Move the parameters against `grads`, and return them.
 
-        Trainable leaves change in place; plain arrays are replaced, in a new tree. A leaf whose
-        gradient is `None` stays as it is, and so do its moments.
+        Trainable leaves change in place; plain arrays are replaced, in a new tree, and the next
+        step sees what is assigned to that tree. A leaf whose gradient is `None` stays as it is,
+        and so do its moments.
 
         >>> import numpy as np, gradvalve as gv
         >>> weights = gv.Variable(np.array([1.0, 2.0]))
@@ -142,6 +151,9 @@ class Optimizer:
                 "params, state = optimizer.update(grads, state, params), or on NumPy and PyTorch "
                 "make the parameters with gv.variables."
             )
+        if parameters.plain and parameters.is_edited():
+            self.params = parameters.tree
+            parameters = self._parameters
         gradients = parameters.gradients(grads, caller)
         self._require_undifferentiated(gradients, caller)
         count = self._count.read()

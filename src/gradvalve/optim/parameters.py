@@ -1,5 +1,6 @@
 """A tree of parameters as an optimizer sees it: which leaves move, and which are tied."""
 
+import operator
 from collections.abc import Iterator, ValuesView
 from typing import Any
 
@@ -72,6 +73,21 @@ class Parameters:
         self.tree = self.structure.unflatten(self.leaves)
         return self.tree
 
+    def replace_still(self, values: dict[int, Any]) -> None:
+        """Take new values for leaves that never move: in place if frozen, else in a new tree."""
+        leaves = list(self.leaves)
+        for position, value in values.items():
+            if self.engine.is_frozen(leaves[position]):
+                self.engine.assign(leaves[position], value)
+            else:
+                leaves[position] = value
+        if not _are_same(leaves, self.leaves):
+            self.leaves, self.tree = leaves, self.structure.unflatten(leaves)
+
+    def is_edited(self) -> bool:
+        """Whether the user, who holds the tree too, has put other leaves in it."""
+        return not _are_same(flatten(self.tree)[0], self.leaves)
+
     def gradients(self, grads: Tree, caller: str) -> dict[int, Array]:
         """Return the gradient of each owner that has one, or raise if `grads` does not fit."""
         leaves = flatten_like(self.structure, grads, caller)
@@ -134,6 +150,10 @@ class Parameters:
         if any(engine.is_sparse(part) or not engine.is_concrete(part) for part in pair):
             return False
         return bool(engine.namespace.any((first < second) | (first > second)))
+
+
+def _are_same(leaves: list[Any], others: list[Any]) -> bool:
+    return len(leaves) == len(others) and all(map(operator.is_, leaves, others))
 
 
 def _moves(engine: Engine, leaf: Any) -> bool:
