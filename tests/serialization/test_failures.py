@@ -1,5 +1,6 @@
 """Bad files are refused, and a save that does not finish leaves the old file whole."""
 
+import functools
 import json
 import os
 import pickle
@@ -144,3 +145,27 @@ def test_permissions_and_links_survive_a_save(path):
     gv.save(link, {"epoch": 4})
     assert link.is_symlink()
     assert (gv.load(path), stat.S_IMODE(path.stat().st_mode)) == ({"epoch": 4}, 0o640)
+
+
+class Model:
+    def __init__(self):
+        self.layers = [{"w": gv.Variable(np.ones(2))}]
+
+    def __call__(self, x):
+        return x @ self.layers[0]["w"]
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [Model(), [Model()], [Model().__call__], [functools.partial(np.dot, np.ones(2))], np.tanh],
+)
+def test_a_model_is_not_mistaken_for_a_function(path, tree):
+    with pytest.raises(gv.StructureError, match="cannot be saved"):
+        gv.save(path, tree)
+
+
+def test_functions_that_hold_no_state_are_left_out(path):
+    compiled = gv.jit(lambda x: x + np.ones(2))
+    compiled(np.ones(2))
+    gv.save(path, [np.tanh, max, gv.nn.relu, functools.partial(np.sum, axis=0), compiled])
+    assert gv.load(path) == [None] * 5

@@ -1,6 +1,9 @@
 """From a tree to an outline and named arrays."""
 
+import functools
+import inspect
 from collections.abc import Hashable, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ from gradvalve.tree import flatten
 from gradvalve.typing import Array, Tree
 
 _Path = tuple[Hashable, ...]
+_SEARCH_DEPTH = 5
 _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
@@ -97,12 +101,30 @@ def _literal(leaf: Any, path: _Path) -> Outline:
         return {"kind": "float", "value": repr(float(leaf))}
     if leaf is None or isinstance(leaf, int | str):
         return {"kind": "literal", "value": leaf}
-    if callable(leaf):
+    # A compiled function keeps arrays that are no part of anyone's state.
+    if callable(leaf) and path and not _holds_arrays(inspect.unwrap(leaf), _SEARCH_DEPTH):
         return {"kind": "function"}
     raise StructureError(
         f"save: {_place(path)} is a {type(leaf).__name__}, which cannot be saved. Save its state "
         "as a tree of arrays, numbers and strings, such as optimizer.state."
     )
+
+
+def _holds_arrays(value: Any, depth: int) -> bool:
+    """Whether a callable is a model, whose state would be lost if it were taken for a function."""
+    if engine_of_leaf(value) is not None:
+        return True
+    if not depth or isinstance(value, type | ModuleType):
+        return False
+    container = container_of(type(value))
+    if container is not None:
+        parts = list(container.open(value)[0])
+    elif isinstance(value, functools.partial):
+        parts = [value.func, value.args, value.keywords]
+    else:
+        names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ()), "__self__"]
+        parts = [getattr(value, name, None) for name in names]
+    return any(_holds_arrays(part, depth - 1) for part in parts)
 
 
 def _store(array: Array, path: _Path, tensors: Tensors) -> str:
