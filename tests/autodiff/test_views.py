@@ -17,6 +17,13 @@ PROGRAMS = [
     "y[1:].ravel()[1] = 7",
     "y.T.ravel('F')[1] = 7",
     "y = np.copy(y.T, 'C'); y.ravel()[1] = 7",
+    "y = y.T.copy(); y.reshape(-1)[1] = 7",
+    "y.view()[0] = x[1]",
+    "y.flat[::4] += x[0]",
+    "y.T.flat[1:6] = x[0, :2]",
+    "y.flat[np.argmax(x)] = 0",
+    "part = y.flat[1:4]; part[0] = 7; y = y + part",
+    "elements = y.flat; y[0] = 0; y = np.stack(list(elements)) + np.sum(elements)",
     "y = np.copy(y.T); y.ravel()[1] = 7",
     "y = y.T.astype(float, order='C'); y.ravel()[1] = 7",
     "z = np.zeros_like(y.T); z.ravel()[1] = 7; y = y + z",
@@ -41,3 +48,16 @@ def test_a_write_shows_where_numpys_does(program):
     for value, tangent in (pushed(x), gv.jit(pushed)(x), batched):
         assert_close(value, function(x))
         assert_close(tangent, slope, atol=1e-7)
+
+
+def test_a_variable_is_written_through_flat():
+    variable = gv.Variable(np.zeros((2, 2)))
+    variable.flat[::3] += 1
+    assert_close(variable.numpy(), np.eye(2))
+    assert_close(np.asarray(variable.flat), [1, 0, 0, 1])
+
+
+@pytest.mark.parametrize("program", ["x.shape = (2, 2)", "x.view(np.int64)"])
+def test_what_would_reinterpret_a_tensor_is_refused(program):
+    with pytest.raises(gv.NotDifferentiableError, match=r"\.(shape|view)"):
+        gv.jit(lambda x: exec(program, {"np": np, "x": x}))(np.ones(4))

@@ -9,11 +9,11 @@ of its own.
 from __future__ import annotations
 
 import operator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from gradvalve.autodiff.dispatch import RULES
+from gradvalve.autodiff.dispatch import RULES, unsupported
 from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.methods import ArrayMethods
 from gradvalve.autodiff.trace import PLAIN, Trace
@@ -33,15 +33,22 @@ class Tensor(ArrayMethods):
     6.0
     """
 
-    __slots__ = ("__weakref__", "alias", "dtype", "owner", "shape", "tag", "value")
+    __slots__ = ("__weakref__", "_shape", "alias", "dtype", "owner", "tag", "value")
 
     def __init__(self, value: Any, owner: Trace, tag: Any, shape: Shape, dtype: DType) -> None:
         self.value = value
         self.owner = owner
         self.tag = tag
-        self.shape = shape
+        self._shape = shape
         self.dtype = dtype
         self.alias: Any = None
+
+    def _refuse_shape(self, shape: Any) -> None:
+        raise unsupported("Assigning to .shape (write x = x.reshape(...))")
+
+    if not TYPE_CHECKING:
+        # A getter written in Python would slow every op.
+        shape = property(operator.attrgetter("_shape"), _refuse_shape)
 
     def _untraced(self) -> Array | None:
         value = unwrap_finished(self)

@@ -37,6 +37,8 @@ def operand(x: Any) -> Array:
     if kind is Number:
         return snapshot(x)
     if kind is not np.ndarray and not isinstance(x, np.generic):
+        if kind is RULES["flat"]:
+            return copied(flattened(x.base))
         if holds_traced(x):
             return RULES[np.stack](x)
         if is_matrix(x):
