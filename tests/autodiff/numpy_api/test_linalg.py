@@ -86,6 +86,11 @@ def test_the_gradient_of_each_determinant_in_a_stack_is_its_cofactors():
     assert_close(gv.grad(lambda a: linalg.det(a).sum())(stack), expected, atol=1e-12)
 
 
+def test_a_singular_matrix_that_is_badly_scaled_has_its_cofactors():
+    found = gv.grad(linalg.det)(np.diag([1e20, 1, 1, -1, 1, 1, 0]))
+    np.testing.assert_allclose(found, np.diag([0, 0, 0, 0, 0, 0, -1e20]), rtol=1e-12)
+
+
 def test_the_slope_of_a_badly_scaled_determinant_is_the_same_in_every_mode():
     a = np.diag(10.0 ** np.arange(-16, 20, 4))
     expected = pytest.approx(len(a) * np.prod(np.diag(a)), rel=1e-12)

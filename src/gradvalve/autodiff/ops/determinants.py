@@ -142,9 +142,19 @@ def _cofactors_by_blocks(a: Array) -> Array:
     orientation = determinant_sign(matmul(u, transposed(v)))
     scale = orientation * exp(log_abs_determinant(regular))
     out = scale * (matmul(from_inner, transposed(v)) + inner_determinant * from_regular)
-    if not is_differentiated(a):
-        return out
     return out + _infinite_from(_last_accurate_order(fixed, pivots, largest), a)
+
+
+def _cofactors_by_values(a: Array) -> Array:
+    """For plain matrices. Each singular value gives way to the product of the others."""
+    if a.shape[-1] <= _LARGEST_EXPANDED:
+        return _expanded_cofactors(a)
+    is_finite = np.isfinite(a).all((-2, -1), keepdims=True)
+    u, values, vt = np.linalg.svd(np.where(is_finite, a, 0).astype(np.float64))
+    others = np.where(np.eye(a.shape[-1], dtype=bool), 1, values[..., None, :])
+    products = np.where(others.all(-1), others.prod(-1), 0)
+    out = determinant_sign(u @ vt) * ((u * products[..., None, :]) @ vt)
+    return np.where(is_finite, out, np.nan)
 
 
 def _cofactors(a: Array) -> Array:
@@ -153,7 +163,7 @@ def _cofactors(a: Array) -> Array:
         out = determinants[..., None, None] * inverse_or_nan(a).mT
         failed = (np.abs(determinants) < np.finfo(a.dtype).tiny) | ~np.isfinite(out).all((-2, -1))
         if failed.any():
-            out[failed] = _cofactors_by_blocks(a[failed])
+            out[failed] = _cofactors_by_values(a[failed])
     return out
 
 
