@@ -143,7 +143,8 @@ class ArrayMethods:
             rule = RULES.get(ufunc)
             if rule is not None and not kwargs and open_traces():
                 return rule(*args)
-            name = special_name(ufunc) or f"np.{ufunc.__name__}"
+            prefix = "np." if ufunc.__name__ in vars(np) else "The ufunc "
+            name = special_name(ufunc) or prefix + ufunc.__name__
             return _dispatch(name, ufunc, rule or RULES.get(name), args, kwargs)
         name = f"np.{ufunc.__name__}.{method}"
         rule = RULES[f"ufunc.{method}"]

@@ -92,3 +92,12 @@ def test_a_batch_with_one_bad_example_raises_too(name):
     for batched in (gv.vmap(function), gv.jit(gv.vmap(function))):
         with pytest.raises(error):
             batched(np.array([good, bad]))
+
+
+@pytest.mark.parametrize(
+    "call", [lambda x: np.clip(x, 0, 1, min=0.5), lambda x: x.T.reshape(-1, copy=False)]
+)
+def test_a_keyword_that_cannot_be_honoured_raises_as_in_numpy(call):
+    for function in (call, gv.jit(call)):
+        with pytest.raises(ValueError, match=r"min|copy"):
+            function(np.ones((2, 3)))

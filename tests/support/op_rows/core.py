@@ -152,6 +152,7 @@ ROWS = [
     Row("tensordot", lambda x, y: np.tensordot(x, y, ([0, 2], [1, 0])), real(2, 3, 4), real(4, 2)),
     Row("reshape", lambda x: (x.reshape(3, -1), x.reshape((4, 3), order="F")), real(2, 6)),
     Row("ravel", lambda x: (x.ravel(), x.T.flatten()), real(2, 3)),
+    Row("flat", lambda x: x.T.flat[1:5], real(2, 3)),
     Row("transpose", lambda x: (x.T, x.transpose(1, 2, 0), x.mT, x.swapaxes(0, 1)), real(2, 3, 4)),
     Row("moveaxis", lambda x: np.moveaxis(x, (0, 1), (-1, 0)), real(2, 3, 4)),
     Row("expand_dims, squeeze", lambda x: np.expand_dims(x.squeeze(), (0, -1)), real(2, 1, 3)),

@@ -27,7 +27,7 @@ class Flat(ArrayMethods):
     def _contents(self, use: str) -> Array:
         return flattened(self.base._contents(use))
 
-    def _updated(self, value: Array) -> Array:
+    def _updated(self, value: Array, operand: Any) -> Array:
         raise TypeError("`.flat` has no in-place operators. Write x.flat[:] += ..., or x += ...")
 
     def __getitem__(self, index: Any) -> Array:

@@ -43,7 +43,10 @@ def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None
         return transpose(reshape(transpose(x), shape[::-1], copy=copy))
     if order not in ("C", None):
         raise unsupported(f"order={order!r}, which depends on the layout in memory,")
-    return view(layout.reshape, copied(x) if copy else x, shape=shape)
+    out = view(layout.reshape, copied(x) if copy else x, shape=shape)
+    if copy is False and x.size > 1 and getattr(out, "alias", True) is None:
+        raise ValueError(f"reshape: copy=False, but this layout needs a copy to have shape {shape}")
+    return out
 
 
 def with_rank(x: Array, rank: int) -> Array:
@@ -55,7 +58,8 @@ def with_rank(x: Array, rank: int) -> Array:
 def ravel(a: Any, order: Any = "C") -> Array:
     """Unlike `reshape`, this copies whatever has gaps in memory."""
     x = operand(a)
-    return reshape(x, -1, order, copy=not is_contiguous(transpose(x) if order == "F" else x))
+    is_view = is_contiguous(transpose(x) if order == "F" else x)
+    return reshape(x, -1, order, copy=None if is_view else True)
 
 
 @implements(np.transpose)

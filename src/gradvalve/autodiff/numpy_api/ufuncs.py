@@ -69,6 +69,8 @@ def clip(
     a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Array:
     """At a bound the gradient goes to the bound, and none to `a`."""
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise ValueError("np.clip: give the bounds as a_min and a_max or as min and max, not both")
     lower = min if a_min is None else a_min
     upper = max if a_max is None else a_max
     x, *bounds = promoted(a, *(bound for bound in (lower, upper) if bound is not None))
