@@ -261,3 +261,14 @@ def test_apply_updates_is_out_of_place_and_keeps_dtypes(engine):
     engine.assert_close(updated["table"], [1, 1, 4])
     assert (updated["table"].dtype, updated["steps"]) == (params["table"].dtype, 7)
     assert_close(params["table"], [1, 1, 1])
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_a_loss_scale_beyond_half_precision_divides_out(engine, as_array):
+    scale = engine.array(65536, "float32") if as_array else 65536.0
+    grads = gv.Grads([engine.array([1024], "float16")])
+    quotient = grads / scale
+    grads /= scale
+    for result, expected in [(quotient, 1 / 64), (grads, 1 / 64), (scale * grads, 1024)]:
+        assert result[0].dtype == engine.xp.float16
+        engine.assert_close(result[0], [expected], rtol=0)

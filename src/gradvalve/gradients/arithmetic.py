@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradvalve.engines.protocol import Arrays, Engine
-from gradvalve.gradients.operands import scalar_for, shape_of
+from gradvalve.gradients.operands import at_least_single, cast, scalar_for, shape_of
 from gradvalve.sparse import RowSparse
 from gradvalve.typing import Array
 
@@ -96,6 +96,23 @@ def update(engine: Engine, operation: Operation, holder: Arrays, index: int, oth
         holder[index] = combine(engine, operation, holder[index], other)
 
 
-def scale_in_place(engine: Engine, holder: Arrays, index: int, scalar: Any) -> None:
-    """Multiply `holder[index]` by a `scalar_operand`."""
-    update(engine, operator.mul, holder, index, scalar_for(engine, scalar, holder[index]))
+def combine_scalar(
+    engine: Engine, operation: Operation, gradient: Array, scalar: Any, reflected: bool = False
+) -> Array:
+    """Like `combine`, with a `scalar_operand`. The result has the dtype of `gradient`."""
+    # A loss scale such as 65536 is infinite in float16, though the quotient by it need not be.
+    wide = at_least_single(engine, gradient)
+    scalar = scalar_for(engine, scalar, wide)
+    pair = (scalar, wide) if reflected else (wide, scalar)
+    result = combine(engine, operation, *pair)
+    return result if wide is gradient else cast(engine, result, gradient.dtype)
+
+
+def update_by_scalar(
+    engine: Engine, operation: Operation, holder: Arrays, index: int, scalar: Any
+) -> None:
+    """Like `update`, with a `scalar_operand`."""
+    if holder[index].dtype.itemsize < 4:
+        holder[index] = combine_scalar(engine, operation, holder[index], scalar)
+    else:
+        update(engine, operation, holder, index, scalar_for(engine, scalar, holder[index]))

@@ -12,7 +12,14 @@ from gradvalve.engines import engine_of, engine_of_leaf
 from gradvalve.engines.protocol import Arrays
 from gradvalve.errors import StructureError
 from gradvalve.gradients import norms
-from gradvalve.gradients.arithmetic import Operation, combine, map_linear, update
+from gradvalve.gradients.arithmetic import (
+    Operation,
+    combine,
+    combine_scalar,
+    map_linear,
+    update,
+    update_by_scalar,
+)
 from gradvalve.gradients.gradient_tree import GradientContainer, GradientTree
 from gradvalve.gradients.operands import (
     Place,
@@ -22,7 +29,6 @@ from gradvalve.gradients.operands import (
     describe,
     is_number,
     require_own,
-    scalar_for,
     scalar_operand,
     shape_of,
 )
@@ -262,28 +268,30 @@ class Grads(GradientTree):
 
     def _operands(self, other: Tree, caller: str) -> dict[int, Any]:
         """Return what to combine with the gradient in each slot, having checked all of it."""
-        is_array = engine_of_leaf(other) is not None
-        if not (is_number(other) or (is_array and not shape_of(other))):
+        if not _is_scalar(other):
             return self._partners(other, caller)
-        engine = self._engine()
-        scalar = scalar_operand(engine, other, caller, "the operand")
-        return {slot: scalar_for(engine, scalar, self._store[slot]) for slot in self._slots()}
+        scalar = scalar_operand(self._engine(), other, caller, "the operand")
+        return dict.fromkeys(self._slots(), scalar)
 
     def _combine(self, operation: Operation, other: Tree, reflected: bool = False) -> Self:
         if self._adopts_ties(other) or self._adopts_owners(other):
             return other._combine(operation, self, not reflected)  # type: ignore[no-any-return]
-        engine, results = self._engine(), []
+        engine, results, is_scalar = self._engine(), [], _is_scalar(other)
         for slot, operand in self._operands(other, _CALLERS[operation]).items():
-            pair = (operand, self._store[slot]) if reflected else (self._store[slot], operand)
-            results.append(combine(engine, operation, *pair))
+            gradient = self._store[slot]
+            if is_scalar:
+                results.append(combine_scalar(engine, operation, gradient, operand, reflected))
+            else:
+                pair = (operand, gradient) if reflected else (gradient, operand)
+                results.append(combine(engine, operation, *pair))
         return self._with(results, self._unreached_with(other))
 
     def _update(self, operation: Operation, other: Tree) -> Self:
         if self._adopts_ties(other):
             return self._combine(operation, other)
-        engine = self._engine()
+        engine, apply = self._engine(), update_by_scalar if _is_scalar(other) else update
         for slot, operand in self._operands(other, _CALLERS[operation]).items():
-            update(engine, operation, self._store, slot, operand)
+            apply(engine, operation, self._store, slot, operand)
         object.__setattr__(self, "_unreached", self._unreached_with(other))
         return self
 
@@ -292,6 +300,10 @@ class Grads(GradientTree):
             return self._unreached
         pairs = zip(self._layout.slots, other._layout.slots, strict=True)
         return self._unreached & {slot for slot, partner in pairs if partner in other._unreached}
+
+
+def _is_scalar(value: Tree) -> bool:
+    return is_number(value) or (engine_of_leaf(value) is not None and not shape_of(value))
 
 
 register(GradientContainer(Grads))

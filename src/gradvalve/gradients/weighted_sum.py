@@ -10,7 +10,7 @@ from typing import Any
 
 from gradvalve.engines.protocol import Arrays, Engine
 from gradvalve.errors import StructureError
-from gradvalve.gradients.arithmetic import map_linear, scale_in_place, update
+from gradvalve.gradients.arithmetic import map_linear, update, update_by_scalar
 from gradvalve.gradients.operands import at_least_single, scalar_operand
 from gradvalve.typing import Array
 
@@ -81,7 +81,7 @@ def add_gradients(
         gradients[index] = at_least_single(engine, gradients[index])
         gradients[index] = unless_weightless(engine, gradients[index], weight)
         if needs_scaling:
-            scale_in_place(engine, gradients, index, weight)
+            update_by_scalar(engine, operator.mul, gradients, index, weight)
         if sums[index] is None:
             sums[index] = gradients[index]
         else:
