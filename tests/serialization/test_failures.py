@@ -169,3 +169,11 @@ def test_functions_that_hold_no_state_are_left_out(path):
     compiled(np.ones(2))
     gv.save(path, [np.tanh, max, gv.nn.relu, functools.partial(np.sum, axis=0), compiled])
     assert gv.load(path) == [None] * 5
+
+
+def test_an_integer_too_large_for_jax_does_not_wrap(path):
+    import jax
+
+    gv.save(path, {"tokens": np.array(2**40 + 5)})
+    with jax.enable_x64(False), pytest.raises(gv.EngineError, match="jax_enable_x64"):
+        gv.load(path, like={"tokens": jax.numpy.array(0)})

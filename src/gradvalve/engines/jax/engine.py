@@ -17,7 +17,7 @@ from gradvalve.engines.jax.compiled import Compiled
 from gradvalve.engines.jax.namespace import NAMESPACE
 from gradvalve.engines.jax.pytrees import Pytree, is_registered
 from gradvalve.engines.protocol import Arrays, Cell, Engine, FlatFunction, FunctionWithAux
-from gradvalve.errors import TraceError
+from gradvalve.errors import EngineError, TraceError
 from gradvalve.typing import Array, Shape
 
 
@@ -85,7 +85,14 @@ class JaxEngine(Engine):
 
     def from_numpy(self, array: Any, like: Array | None = None) -> Array:
         # JAX may share the memory of a NumPy array, or read it after this call has returned.
-        return _beside(jnp.asarray(np.array(array)), like)
+        host = np.array(array)
+        placed = jnp.asarray(host)
+        if host.dtype.kind in "iu" and np.any(host.astype(placed.dtype) != host):
+            raise EngineError(
+                f"an array of {host.dtype} holds values that JAX's {placed.dtype} cannot. Turn on "
+                "jax_enable_x64, or keep that array on NumPy."
+            )
+        return _beside(placed, like)
 
     def scalar(self, value: float, like: Array) -> Array:
         return _beside(jnp.asarray(value, like.dtype), like)
