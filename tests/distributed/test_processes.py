@@ -111,6 +111,7 @@ def test_one_ranks_mistake_raises_on_all_and_the_group_lives_on(seen):
             assert isinstance(errors[name], gv.StructureError)
             assert text in str(errors[name])
         assert isinstance(errors["traced"], gv.TraceError)
+        assert isinstance(errors["compiled"], gv.TraceError)
         assert_close(kept, [rank])
         assert_close(afterwards, [1.0, 2.0])
 

@@ -144,6 +144,7 @@ def mistakes(engine, group, rank, size):
         "root": lambda: broadcast(kept, group, root=int(wrong)),
         "range": lambda: broadcast(kept, group, root=size if wrong else 0),
         "tree": lambda: broadcast([kept, pair] if wrong else [kept], group),
+        "compiled": lambda: gv.jit(lambda x: x * average(1.0, group))(np.ones(1)),
         "traced": traced if wrong else lambda: average(pair, group),
     }
     errors = {}

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradvalve import errors
+from gradvalve.engines import engines_in_use
 from gradvalve.engines.collectives import Processes
 from gradvalve.errors import GradvalveError, StructureError, TraceError
 
@@ -18,6 +19,9 @@ from gradvalve.errors import GradvalveError, StructureError, TraceError
 def shared_failure(group: Processes, caller: str) -> Iterator[None]:
     """Pass an error of the block on to the other ranks, which are waiting in `agree`."""
     try:
+        # Compiled, the exchange would happen only when a rank compiles, which each does on its own.
+        if any(engine.compilation() is not None for engine in engines_in_use()):
+            raise TraceError("called in a function that is being compiled or traced")
         yield
     except Exception as error:
         failure = [type(error).__name__, str(error).removeprefix(f"{caller}: ")]
