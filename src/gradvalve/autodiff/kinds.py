@@ -18,6 +18,7 @@ import numpy as np
 
 from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.op import OPS, Op, Params, Protect, Spec, protected
+from gradvalve.autodiff.tensor import Tensor
 from gradvalve.typing import Array, Shape
 
 Rule: TypeAlias = Callable[..., Any]
@@ -62,9 +63,9 @@ def _times(partial: Partial) -> Callable[[Array, Sequence[Array]], Array | None]
 
     def rule(factor: Array, values: Sequence[Array]) -> Array:
         slope = partial(*[values[i] for i in needs]) if only is None else partial(values[only])
-        if type(factor) is type(slope) is np.ndarray:
+        if type(factor) is np.ndarray and not isinstance(slope, Tensor):
             return OPS["chain"].evaluate(factor, slope)
-        return OPS["chain"].__call__(factor, slope)
+        return OPS["chain"](factor, slope)
 
     return rule
 
@@ -88,6 +89,7 @@ class Elementwise(Op):
         self._needs = [
             (position, need) for position, each in enumerate(partials) for need in _needs_of(each)
         ]
+        self._needs_operands = {need for _, need in self._needs} == set(range(len(partials)))
         self.is_linear = not any(callable(partial) for partial in partials)
         self._result_dtypes: dict[tuple[DType, ...], DType] = {}
 
@@ -103,6 +105,8 @@ class Elementwise(Op):
     def keep(self, args: list[Array], out: Array, wanted: Sequence[Any], protect: Protect) -> Any:
         if self.is_linear:
             return None
+        if self._needs_operands and all(wanted):
+            return args
         kept: list[Array] = [None, None, None, None]
         for position, need in self._needs:
             if not wanted[position] or kept[need] is not None:

@@ -126,26 +126,32 @@ def implement_ufunc(ufunc: np.ufunc, function: Op | Callable[..., Array]) -> Cal
     """Register `function`, which takes operands promoted as `ufunc` promotes them."""
     keeps_floats = "f" * ufunc.nin + "->" in "".join(f" {types}" for types in ufunc.types)
 
-    # A bound method is called much faster than the op itself.
-    function = function.__call__ if isinstance(function, Op) else function
+    op = function if keeps_floats and isinstance(function, Op) else None
 
-    # The two rules begin with the common case: floating tensors that need no promotion.
+    # The two rules begin with the common case: floats of one open trace, with nothing to promote.
     def unary(x: Any, /, *, dtype: Any = None) -> Array:
-        if type(x) is Tensor and x.dtype.kind == "f" and keeps_floats and dtype is None:
-            return function(x)
+        if (
+            op
+            and dtype is None
+            and type(x) is Tensor
+            and x.dtype.kind == "f"
+            and not x.owner.finished
+        ):
+            return x.owner.apply(op, (x,), {})
         return function(*ufunc_operands(ufunc, (x,), dtype))
 
     def binary(x: Any, y: Any, /, *, dtype: Any = None) -> Array:
         x = x.read() if type(x) is Variable else x
         y = y.read() if type(y) is Variable else y
-        if keeps_floats and dtype is None:
-            if type(x) is Tensor and x.dtype.kind == "f":
+        if op and dtype is None:
+            if type(x) is Tensor and x.dtype.kind == "f" and not x.owner.finished:
                 if type(y) is float:
-                    return function(x, x.dtype.type(y))
-                if type(y) in (Tensor, np.ndarray) and y.dtype is x.dtype:
-                    return function(x, y)
+                    return x.owner.apply(op, (x, x.dtype.type(y)), {})
+                is_beside = y.owner is x.owner if type(y) is Tensor else type(y) is np.ndarray
+                if is_beside and y.dtype is x.dtype:
+                    return x.owner.apply(op, (x, y), {})
             elif type(x) is float and type(y) is Tensor and y.dtype.kind == "f":
-                return function(y.dtype.type(x), y)
+                return op(y.dtype.type(x), y)
         return function(*ufunc_operands(ufunc, (x, y), dtype))
 
     rule: Callable[..., Array] = unary if ufunc.nin == 1 else binary

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from gradvalve.autodiff.dtypes import FLOAT32, FLOAT64
 from gradvalve.autodiff.kinds import Elementwise
 from gradvalve.typing import Array
 
@@ -16,7 +17,7 @@ def _chain(x: Array, y: Array) -> Array:
     product = x * y
     if not y.ndim and y and math.isfinite(y):
         return product
-    if product.dtype.char in "fd":
+    if (dtype := product.dtype) is FLOAT32 or dtype is FLOAT64:
         # A sum of squares is the quickest search for NaN: infinities cannot cancel in it.
         flat = product if product.ndim == 1 else product.ravel("K")
         if not math.isnan(flat.dot(flat)):
