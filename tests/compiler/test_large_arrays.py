@@ -58,3 +58,21 @@ def test_a_long_transcendental_loop_with_a_ragged_end():
     np.testing.assert_allclose(
         gv.jit(lambda x: np.sin(np.exp(x)))(x), np.sin(np.exp(x)), atol=1e-13
     )
+
+
+@pytest.mark.parametrize("shape", [(9, 1031), (4099, 3), (2053, 37), (5, 67, 130)], ids=str)
+def test_reductions_down_the_rows(shape):
+    def reductions(x, weights):
+        scaled = x * weights[:, None]
+        return weights @ x, scaled, scaled.sum(axis=-2), x.max(axis=-2), (x > 0).all(axis=-2)
+
+    random = np.random.default_rng(0)
+    x, weights = (random.integers(-4, 5, s).astype(np.float32) for s in (shape, shape[-2]))
+    x[..., -1, -1] = np.nan
+    for found, expected in zip(gv.jit(reductions)(x, weights), reductions(x, weights), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_the_mean_of_a_long_column_keeps_its_digits():
+    x = np.full((1_000_003, 2), 0.1, np.float32)
+    np.testing.assert_allclose(gv.jit(lambda x: x.mean(axis=0))(x), 0.1, rtol=5e-5)

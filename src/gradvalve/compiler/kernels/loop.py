@@ -1,7 +1,8 @@
 """The fused loop: one formula over arrays of one shape, with any number of results.
 
 A result is stored, or reduced over the axes along which its view has stride 0. The last axis is
-vectorised. A reduction over the last axes lives in a register; any other accumulates in memory.
+vectorised. A reduction over the last axes lives in a register; any other accumulates in memory,
+if it can after a band of rows has been reduced in registers.
 """
 
 import dataclasses
@@ -14,10 +15,10 @@ import numpy as np
 from gradvalve.compiler.codegen import elementwise
 from gradvalve.compiler.codegen.builder import Cell
 from gradvalve.compiler.codegen.pointers import Operand
-from gradvalve.compiler.codegen.values import Index, Value, type_of
+from gradvalve.compiler.codegen.values import Index, Value, smaller, type_of
 from gradvalve.compiler.kernels import formula as formulas
 from gradvalve.compiler.kernels.formula import REDUCTIONS, Formula, Step
-from gradvalve.compiler.kernels.kernel import Frame, Mode, Routine
+from gradvalve.compiler.kernels.kernel import Frame, Kernel, Mode, Routine
 from gradvalve.compiler.views import View, merge_axes
 
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
@@ -32,6 +33,9 @@ _LONG_SUM = 2048
 _FEW_ELEMENTS = 256
 _MOST_STEPS_TO_DOUBLE = 24
 _ELEMENTS_PER_SHARE = 256
+# A band of rows is read column by column, so it should fit the first-level cache.
+_BAND_ELEMENTS = 2048
+_LOWEST_BAND = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +75,12 @@ class Loop(Routine):
         return formulas.is_speculative(self.formula)
 
 
+def plain_copy(source: View, target: View) -> Kernel:
+    """The kernel that copies one view to another of the same shape."""
+    formula = Step("load", source.dtype, operand=0), Step("store", source.dtype, (0,), operand=1)
+    return Kernel.writing(Loop(formula), source.squeezed(), target.squeezed())
+
+
 def _identity(reduction: str, dtype: np.dtype[Any]) -> float:
     if reduction == "sum":
         return 0
@@ -101,6 +111,7 @@ class _Nest:
         self.lanes = self._choose_lanes()
         self.reductions = [step for step in formula if step.op in REDUCTIONS]
         self.accumulators: dict[int, Cell] = {}
+        self.columns: dict[int, Cell] = {}
         self.ragged_columns: dict[int, Cell] = {}
         self.invariants: dict[int, Value] = {}
 
@@ -168,10 +179,10 @@ class _Nest:
     def _emit_level(self, indices: tuple[Index, ...]) -> None:
         """Emits what is done once for these outer indices, and the loops inside."""
         depth = len(indices)
-        for step in self.formula:
-            if step.op == "load" and self._varies_up_to(step.operand) == depth:
-                pointer = self.operands[step.operand].at(*indices)
-                self.invariants[step.operand] = pointer.load(self.lanes, stride=0)
+        self._load_invariants(indices)
+        if depth == len(self.shape) - 2 and self._goes_in_bands():
+            self._emit_bands(indices)
+            return
         reductions = [s for s in self.reductions if self._varies_up_to(s.operand) == depth]
         for step in reductions:
             is_long_sum = step.op == "sum" and math.prod(self.shape[depth:]) > _LONG_SUM
@@ -197,21 +208,53 @@ class _Nest:
             total = _across_lanes(step.op, self.accumulators[step.operand].value)
             self._store(step, indices, total.astype(step.dtype), 1)
 
+    def _load_invariants(self, indices: tuple[Index, ...]) -> None:
+        for step in self.formula:
+            if step.op == "load" and self._varies_up_to(step.operand) == len(indices):
+                pointer = self.operands[step.operand].at(*indices)
+                self.invariants[step.operand] = pointer.load(self.lanes, stride=0)
+
+    def _goes_down_rows(self, step: Step) -> bool:
+        *_, across_rows, along_row = self.operands[step.operand].strides
+        return along_row != 0 and across_rows == 0
+
+    def _goes_in_bands(self) -> bool:
+        """Stores prefer whole rows, but give way to a long sum, which bands make more accurate."""
+        if not self.reductions or not all(map(self._goes_down_rows, self.reductions)):
+            return False
+        return self.shape[-2] > _LONG_SUM or all(step.op != "store" for step in self.formula)
+
+    def _emit_bands(self, indices: tuple[Index, ...]) -> None:
+        """Emits the last two loops, so that a result is stored once for a band, not for a row."""
+        rows, width = self.shape[-2:]
+        height = max(_LOWEST_BAND, _BAND_ELEMENTS // width)
+        for top in self.builder.range(0, rows, height):
+            bottom = top + height if rows % height == 0 else smaller(top + height, rows)
+            for start, count in self._vectors():
+                self.columns = {step.operand: self._start_column(step) for step in self.reductions}
+                for row in self.builder.range_not_empty(top, bottom):
+                    self._load_invariants((*indices, row))
+                    self._emit_vector((*indices, row, start), count)
+                for step in self.reductions:
+                    self._store(step, (*indices, 0, start), self.columns[step.operand].value, count)
+
+    def _start_column(self, step: Step) -> Cell:
+        start = type_of(step.dtype, self.lanes), _identity(step.op, step.dtype)
+        return self.builder.cell(self.builder.constant(*start))
+
     def _hold_ragged_columns(self) -> list[Step]:
         """Starts, in registers, the partial last vector of each reduction down the rows.
 
         In memory it would be stored in pieces and loaded whole, which stalls at every row.
         """
-        held = []
-        for step in self.reductions:
-            *_, across_rows, along_row = self.operands[step.operand].strides
-            if self.shape[-1] % self.lanes and along_row and not across_rows:
-                start = type_of(step.dtype, self.lanes), _identity(step.op, step.dtype)
-                self.ragged_columns[step.operand] = self.builder.cell(self.builder.constant(*start))
-                held.append(step)
+        is_ragged = self.shape[-1] % self.lanes != 0
+        held = [step for step in self.reductions if is_ragged and self._goes_down_rows(step)]
+        self.ragged_columns = {step.operand: self._start_column(step) for step in held}
         return held
 
     def _emit_vector(self, indices: tuple[Index, ...], count: int) -> None:
+        columns = self.columns or (self.ragged_columns if count < self.lanes else {})
+
         def read(step: Step) -> Value:
             if step.operand in self.invariants:
                 return self.invariants[step.operand]
@@ -222,7 +265,7 @@ class _Nest:
             if total := self.accumulators.get(step.operand):
                 terms = value.padded(count, _identity(step.op, step.dtype))
                 total.value = _COMBINE[step.op](total.value, terms.astype(total.value.type.dtype))
-            elif count < self.lanes and (total := self.ragged_columns.get(step.operand)):
+            elif total := columns.get(step.operand):
                 total.value = _COMBINE[step.op](total.value, value)
             else:
                 self._store(step, indices, value, count)
