@@ -78,10 +78,21 @@ def test_a_bad_index_raises_and_assigns_nothing(use, bad):
     count = gv.Variable(np.zeros(3))
     step = gv.jit(lambda x, ids: (count.assign(count + 1), use(x, ids))[1])
     x, good = np.arange(9.0).reshape(3, 3), np.array([0, -3, 2])
-    with pytest.raises(IndexError, match="size 3"):
+    with pytest.raises(IndexError, match=f"index {bad} is out of bounds .* size 3"):
         step(x, np.array([0, bad, 2]))
     np.testing.assert_array_equal(step(x, good), use(x, good))
     np.testing.assert_array_equal(count.numpy(), [1, 1, 1])
+
+
+def test_the_error_names_a_bad_index_that_was_computed_or_captured():
+    x = np.ones((5000, 7))
+    labels = np.zeros(5000, np.int32)
+    labels[4321] = 4
+    computed = gv.jit(lambda x, labels: np.tanh(x)[np.arange(5000), 2 * labels].sum())
+    with pytest.raises(IndexError, match="index 8 is out of bounds for axis 1 with size 7"):
+        computed(x, labels)
+    with pytest.raises(IndexError, match="index -9 is out of bounds for axis 1 with size 7"):
+        gv.jit(lambda x, rows: x[rows, np.array([0, -9])])(x, labels[:2])
 
 
 def test_any_index_into_an_empty_axis_raises():

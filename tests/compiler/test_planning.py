@@ -115,3 +115,38 @@ def test_a_long_float32_sum_keeps_its_digits():
     x = np.full(3_000_000, 0.1, np.float32)
     exact = float(x[0]) * len(x)
     np.testing.assert_allclose(gv.jit(np.sum)(x), exact, rtol=2e-7)
+
+
+def filled_from_earlier_rows(x):
+    filled = np.zeros_like(x)
+    for row in range(1, len(x)):
+        filled[row] = 2 * filled[row - 1] + x[row]
+    return np.sum(filled * x)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, gv.grad], ids=["value", "gradient"])
+def test_a_loop_that_fills_an_array_does_not_copy_it_at_every_step(transform):
+    def whole_passes(rows):
+        x = np.random.default_rng(0).integers(-3, 4, (rows, 129)).astype(float)
+        function = transform(filled_from_earlier_rows)
+        compiled = gv.jit(function)
+        np.testing.assert_array_equal(compiled(x), function(x))
+        return compiled.describe(x).count(f"{rows}×129")
+
+    assert 0 < whole_passes(8) == whole_passes(16)
+
+
+def test_rows_of_a_variable_can_be_exchanged_in_place():
+    start = np.arange(8 * 200.0).reshape(8, 200)
+    table = gv.Variable(start)
+
+    @gv.jit
+    def exchange():
+        old = table * 1
+        new = old.copy()
+        new[0], new[5] = old[5], old[0]
+        table.assign(new)
+        return old[0]
+
+    np.testing.assert_array_equal(exchange(), start[0])
+    np.testing.assert_array_equal(table.numpy(), start[[5, 1, 2, 3, 4, 0, 6, 7]])

@@ -12,9 +12,8 @@ import numpy as np
 
 from gradvalve.compiler.codegen.values import is_native
 from gradvalve.compiler.kernels.control import Check, Host
-from gradvalve.compiler.kernels.formula import Step
 from gradvalve.compiler.kernels.kernel import Kernel, Mode
-from gradvalve.compiler.kernels.loop import Loop
+from gradvalve.compiler.kernels.loop import Loop, plain_copy
 from gradvalve.compiler.views import Buffer, Home, View
 
 
@@ -31,8 +30,7 @@ def _copy(source: Buffer, target: Buffer) -> Kernel:
     views = (View.of(buffer, (buffer.size,)).squeezed() for buffer in (source, target))
     if not is_native(source.dtype):
         return Kernel.writing(Host("copy", np.asarray), *views)
-    formula = Step("load", source.dtype, operand=0), Step("store", source.dtype, (0,), operand=1)
-    return Kernel.writing(Loop(formula), *views)
+    return plain_copy(*views)
 
 
 def _renamed(kernels: list[Kernel], names: dict[Buffer, Buffer]) -> list[Kernel]:

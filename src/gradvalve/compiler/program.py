@@ -38,6 +38,7 @@ from gradvalve.compiler.views import Home
 from gradvalve.typing import Array
 
 _LARGEST_KEPT_BLOCK = 31 << 20
+_STRIP = 32
 
 
 def plan(computation: Computation, threads: int) -> list[Stage]:
@@ -82,6 +83,12 @@ def _borrow(arenas: list[Array], size: int) -> Array:
 
 def _plain(array: Array) -> Array:
     """An `ndarray` in C order and aligned, as the driver takes them."""
+    if array.ndim == 2 and array.flags.f_contiguous and min(array.shape) > _STRIP:
+        # NumPy would read one element of each column in turn, which no cache can keep up with.
+        copy = np.empty(array.shape, array.dtype)
+        for start in range(0, array.shape[1], _STRIP):
+            copy[:, start : start + _STRIP] = array[:, start : start + _STRIP]
+        return copy
     array = np.asarray(array, order="C")
     return array if array.flags.aligned else array.copy()
 
@@ -140,9 +147,9 @@ class Program:
         if status == NEEDS_PLAIN_ARRAYS:
             self._run(tuple(map(_plain, arrays)))
             return
-        error = self._table.checks[status].error
-        if error is not None:
-            raise error()
+        check, evidence = self._table.checks[status]
+        if check.error is not None:
+            raise check.error(*(place.within(arrays) for place in evidence))
         if self._executable is self._fast:
             self._executable = Executable(self._table, self._target, self._fast)
         self._run(arrays)

@@ -9,18 +9,18 @@ from gradvalve.compiler.kernels.kernel import Frame, Routine
 
 @dataclasses.dataclass(frozen=True)
 class Check(Routine):
-    """Stops the program unless its one view, a boolean, is true.
+    """Stops the program unless its last view, a boolean, is true. The others are for `error`.
 
     A speculative check only tells that the fast program cannot be trusted, so the careful one
     passes it always.
     """
 
-    error: Callable[[], Exception] | None = dataclasses.field(compare=False)
+    error: Callable[..., Exception] | None = dataclasses.field(compare=False)
     speculative: bool = False
 
     def emit(self, frame: Frame) -> None:
         if not (self.speculative and frame.careful):
-            frame.builder.return_if(~frame.operands[0].at().load(), 1)
+            frame.builder.return_if(~frame.operands[-1].at().load(), 1)
 
     def is_speculative(self) -> bool:
         return self.speculative

@@ -13,12 +13,15 @@ import numpy as np
 from gradvalve.compiler.codegen.values import is_native
 from gradvalve.compiler.kernels.control import Check, Host
 from gradvalve.compiler.kernels.kernel import Kernel, Mode
+from gradvalve.compiler.kernels.loop import plain_copy
 from gradvalve.compiler.lower.context import Item, Lowering
 from gradvalve.compiler.lower.rules import RULES, has_rule
 from gradvalve.compiler.simplify.terms import Requirement, Simplified, Term, ancestors
 from gradvalve.compiler.views import Buffer, Home, View
 
 _CHANGES_FIRST_INPUT = ("set_slice", "add_slice", "set_rows", "add_rows")
+# Copying fewer elements than this takes no longer than calling one more kernel.
+_SMALLEST_SAVED_COPY = 512
 
 
 @dataclasses.dataclass
@@ -71,6 +74,23 @@ def _sums_in_place(computation: Simplified, terms: list[Term]) -> dict[Term, Ter
     return sums
 
 
+def _parts_to_save(terms: list[Term]) -> dict[Term, list[Term]]:
+    """The small slices of each large array that is also changed in part.
+
+    As views they would keep its old contents alive, so a loop that fills an array from its earlier
+    rows would copy all of it at every step. They are copied out before the change instead.
+    """
+    changed = {term.inputs[0] for term in terms if term.op in _CHANGES_FIRST_INPUT}
+    parts = collections.defaultdict(list)
+    for term in terms:
+        if term.op != "slice" or term.size == 0 or not has_rule(term):
+            continue
+        (whole,) = term.inputs
+        if whole in changed and whole.size >= max(4 * term.size, _SMALLEST_SAVED_COPY):
+            parts[whole].append(term)
+    return parts
+
+
 class _Walk(Lowering):
     """Lowers terms one by one. Checks are put off until something depends on them."""
 
@@ -80,8 +100,11 @@ class _Walk(Lowering):
         self._requirements = {each.condition: each for each in computation.requirements}
         self._unchecked: list[Requirement] = []
         self._claimed: set[Buffer] = set()
+        self._parts = _parts_to_save(terms)
 
     def lower(self, term: Term) -> None:
+        if term in self.views:
+            return
         operands = [self.views[source] for source in term.inputs]
         if term.op == "input":
             view = View.of(self.input(term.params["position"], term), term.shape)
@@ -99,6 +122,10 @@ class _Walk(Lowering):
         self.views[term] = view if view.shape == term.shape else View.of(view.buffer, term.shape)
         if term in self._requirements:
             self._unchecked.append(self._requirements[term])
+        for part in self._parts.get(term, ()):
+            # A finished kernel, as fusion would move a statement to its user, behind the change.
+            self.views[part] = saved = View.new(part.shape, part.dtype)
+            self.items.append(plain_copy(self.views[term].sliced(part.params["ranges"]), saved))
 
     def input(self, position: int, like: Term) -> Buffer:
         return self.inputs.setdefault(position, Buffer(like.size, like.dtype, Home.INPUT, position))
@@ -107,8 +134,9 @@ class _Walk(Lowering):
         # A failed speculation may be the cause of any other failure, so it is looked at first.
         for requirement in sorted(self._unchecked, key=lambda each: each.error is not None):
             routine = Check(requirement.error, speculative=requirement.error is None)
-            condition = self.views[requirement.condition].squeezed()
-            self.items.append(Kernel(routine, (condition,), (Mode.READ,)))
+            shown = *requirement.evidence, requirement.condition
+            views = tuple(self.views[term].squeezed() for term in shown)
+            self.items.append(Kernel(routine, views, (Mode.READ,) * len(views)))
         self._unchecked.clear()
 
     def _run_on_host(self, host: Host, operands: list[View], result: View) -> View:

@@ -69,7 +69,7 @@ class Table:
         self._layout = layout
         self.words = [0]  # No record starts at 0, which the driver returns for success.
         self.functions: dict[Hashable, Function] = {}
-        self.checks: dict[int, Check] = {}
+        self.checks: dict[int, tuple[Check, list[Place]]] = {}
         self.steps: list[int | HostCall] = []
         for on_host, run in itertools.groupby(stages, _is_on_host):
             if on_host:
@@ -124,7 +124,7 @@ class Table:
         key = kernel.signature(), call.splits
         self.functions.setdefault(key, Function(call)).words.append(start)
         if isinstance(kernel.routine, Check):
-            self.checks[start] = kernel.routine
+            self.checks[start] = kernel.routine, list(map(self._place, kernel.views[:-1]))
         return start
 
     def _host_call(self, call: Call) -> HostCall:

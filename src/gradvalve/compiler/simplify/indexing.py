@@ -5,14 +5,24 @@ replaced by 0, so the kernels that follow it stay inside their arrays, and a req
 program before anything is assigned.
 """
 
+import functools
 import math
 
 import numpy as np
 
 from gradvalve.compiler.simplify.terms import Rule, Term, Terms
+from gradvalve.typing import Array
 
 # Picking one entry in each row is a masked loop, which fuses and tiles, unless rows are very long.
 _WIDEST_MASKED_ROW = 2048
+
+
+def _out_of_bounds(axis: int, length: int, indices: Array) -> IndexError:
+    first = indices[(indices < -length) | (indices >= length)][0]
+    return IndexError(
+        f"jit: index {first} is out of bounds for axis {axis} with size {length}. "
+        "No Variable was assigned; check the indices that are passed to the compiled function."
+    )
 
 
 def _checked(terms: Terms, index: Term, axis: int, length: int) -> Term:
@@ -26,11 +36,12 @@ def _checked(terms: Terms, index: Term, axis: int, length: int) -> Term:
     # A count, unlike a logical `or`, is a sum, which blocks of a tiled batch can share.
     flags = terms.apply("astype", bad, dtype=index.dtype)
     count = terms.apply("sum", flags, axes=tuple(range(len(index.shape))))
-    message = (
-        f"jit: an index is out of bounds for axis {axis} with size {length}. "
-        "No Variable was assigned; check the indices that are passed to the compiled function."
-    )
-    terms.require(terms.apply("equal", count, zero), lambda: IndexError(message))
+    all_good, plain = terms.apply("equal", count, zero), index.unbroadcast()
+    error = functools.partial(_out_of_bounds, axis, length)
+    if plain.op == "constant":  # It may have been folded away, so the program cannot show it.
+        terms.require(all_good, functools.partial(error, plain.params["value"]))
+    else:
+        terms.require(all_good, error, plain)
     return terms.apply("where", bad, zero, wrapped)
 
 

@@ -19,7 +19,7 @@ from gradvalve.compiler.codegen.values import is_native
 from gradvalve.typing import Shape
 
 Rule: TypeAlias = Callable[..., "Term | None"]
-ErrorMaker: TypeAlias = Callable[[], Exception]
+ErrorMaker: TypeAlias = Callable[..., Exception]
 
 _FOLDED = frozenset([*ELEMENTWISE, "astype", "reshape", "sum", "max", "min", "concatenate"])
 _LARGEST_FOLDED = 1 << 16
@@ -54,10 +54,14 @@ class Term:
 
 @dataclasses.dataclass(frozen=True)
 class Requirement:
-    """A boolean scalar that must be true. Without an error, it guards a speculation."""
+    """A boolean scalar that must be true. Without an error, it guards a speculation.
+
+    The error is made from the values of the `evidence`: terms that the condition is computed from.
+    """
 
     condition: Term
     error: ErrorMaker | None
+    evidence: tuple[Term, ...] = ()
 
 
 @dataclasses.dataclass
@@ -127,10 +131,10 @@ class Terms:
         """`term` in another shape."""
         return term if term.shape == shape else self.apply("reshape", term, shape=shape)
 
-    def require(self, condition: Term, error: ErrorMaker) -> None:
+    def require(self, condition: Term, error: ErrorMaker, *evidence: Term) -> None:
         """Makes the program raise unless a boolean scalar is true."""
         if condition.number() is not True:
-            self.requirements.setdefault(condition, Requirement(condition, error))
+            self.requirements.setdefault(condition, Requirement(condition, error, evidence))
 
     def apply(self, op: str, *inputs: Term, **params: Any) -> Term:
         """The simplest known term for an op of the built-in engine."""
