@@ -117,7 +117,10 @@ def stage(
     def stand_in(position: int, leaf: Any) -> Any:
         if not is_input(leaf):
             return leaf
-        tensor = trace.input(operand(leaf))
+        array = operand(leaf)
+        if not array.dtype.isnative:  # Swapped bytes, as read from a file, are put right on entry.
+            array = array.astype(array.dtype.newbyteorder("="))
+        tensor = trace.input(array)
         sources[tensor.value] = position
         return as_number(tensor) if type(leaf) is float else tensor
 
