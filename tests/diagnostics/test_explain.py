@@ -2,6 +2,7 @@ import inspect
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import gradvalve as gv
 
@@ -94,3 +95,46 @@ def test_a_line_in_a_loop_is_named_once_with_its_count():
 
     (finding,) = gv.explain(unrolled, 1.0)
     assert (finding.norm, [valve.count for valve in finding.valves]) == (0.125, [3])
+
+
+def test_a_line_with_many_factors_is_named_once_with_their_range():
+    def scheduled(x):
+        for step in range(1, 6):
+            x = gv.scale_gradient(x, 1 / step)
+        return x
+
+    (valve,) = gv.explain(scheduled, 1.0)[0].valves
+    assert "× 0.2 to 1 at" in str(valve) and valve.count == 5
+
+
+@pytest.mark.parametrize("prepare", [lambda tree: tree, gv.variables])
+def test_a_sparse_matrix_has_a_finding(prepare):
+    def f(params):
+        used = gv.scale_gradient(params["used"], 0.5)
+        return np.sum(used @ np.array([6.0, 8.0]) + gv.stop_gradient(params["frozen"]) @ np.ones(2))
+
+    matrices = {name: scipy.sparse.csr_array(np.eye(2)) for name in ("frozen", "spare", "used")}
+    found = gv.explain(f, prepare(matrices))
+    assert [(each.status, each.norm) for each in found] == [
+        ("stopped", 0),
+        ("unused", 0),
+        ("reached", 5),
+    ]
+    assert found["used"].valves[0].factor == 0.5
+
+
+def test_a_stop_inside_a_library_function_is_not_blamed():
+    (finding,) = gv.explain(lambda x: 1.0 * np.argmax(gv.nn.softmax(x)), np.array([1.0, 2.0]))
+    assert [blocker.name for blocker in finding.blockers] == ["argmax"]
+
+
+def test_it_can_be_called_inside_a_collector():
+    weight = gv.Variable(3.0)
+    with gv.GradientCollector(weight):
+        assert gv.explain(lambda x, f: x * weight * f, 1, f=2)[0].norm == 6
+
+
+@pytest.mark.parametrize("f", [3, lambda x: x, lambda x: (np.sum(x), "aux")])
+def test_what_is_no_loss_is_refused_by_name(f):
+    with pytest.raises(gv.GradvalveError, match=r"^explain"):
+        gv.explain(f, np.ones(2))

@@ -1,18 +1,20 @@
 """Why a gradient does or does not reach each parameter."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from gradvalve.autodiff.compressed import SparseTensor
 from gradvalve.autodiff.flow import FlowTrace, Step
 from gradvalve.autodiff.numpy_api.operands import operand
 from gradvalve.autodiff.tensor import Tensor, as_number, is_number, unwrap_finished
 from gradvalve.engines import engine_of
-from gradvalve.errors import EngineError, StructureError
-from gradvalve.gradients.summary import Table
-from gradvalve.gradients.transforms import grad
+from gradvalve.errors import EngineError, NotDifferentiableError, StructureError
+from gradvalve.gradients.primals import Argnums
+from gradvalve.gradients.summary import Table, summarize
+from gradvalve.gradients.transforms import sweep
 from gradvalve.locations import Location
 from gradvalve.tree import flatten
 from gradvalve.typing import Array, Tree
@@ -20,6 +22,7 @@ from gradvalve.typing import Array, Tree
 Status: TypeAlias = Literal["reached", "zero", "stopped", "piecewise constant", "unused"]
 
 _VALVES = ("stop_gradient", "scale_gradient", "reverse_gradient", "straight_through")
+_MOST_FACTORS = 3
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Cause:
     name: str
     location: Location | None
     factor: Array | None = None
-    """What a scale or a reversal multiplies the gradient by."""
+    """What a scale or a reversal multiplies the gradient by: all of them, if they were many."""
     count: int = 1
     """How often the line did this, as in a loop."""
 
@@ -64,12 +67,15 @@ class Explanation(Table[Finding]):
         return row.path, row.status, f"{row.norm:.3g}", *causes
 
 
-def explain(f: Callable[..., Array], *args: Any, **kwargs: Any) -> Explanation:
+def explain(f: Callable[..., Array], /, *args: Any, **kwargs: Any) -> Explanation:
     """Say, for each leaf of the first argument, whether the gradient of `f` reaches it, and how.
 
     The status is `"reached"`; `"zero"` if it arrives but is zero here, as behind a dead ReLU;
     `"stopped"`; `"piecewise constant"`, behind an op such as `floor` or a comparison; or
     `"unused"`. Index the result by position, key, tuple of keys or path. Built-in engine only.
+
+    As with `grad`, `f` must compute from its argument: a `Variable` that it reaches only through
+    its closure is `"unused"`.
 
     >>> import numpy as np, gradvalve as gv
     >>> def loss(p):
@@ -80,6 +86,8 @@ def explain(f: Callable[..., Array], *args: Any, **kwargs: Any) -> Explanation:
     >>> float(found["a"].valves[0].factor)
     -0.5
     """
+    if not callable(f):
+        raise NotDifferentiableError("explain takes a function first, as explain(f, params).")
     if not args:
         raise StructureError("explain: give the function's arguments too, as explain(f, params).")
     given, structure = flatten(args[0])
@@ -93,24 +101,21 @@ def explain(f: Callable[..., Array], *args: Any, **kwargs: Any) -> Explanation:
     ends: list[Step] = []
     traces: list[FlowTrace] = []
 
-    def followed(params: Tree) -> Array:
-        leaves, inner = flatten(params)
+    def followed(trees: list[Tree]) -> Array:
+        leaves, inner = flatten(trees[0])
         with FlowTrace() as trace:
             traces.append(trace)
-            watched: dict[int, Array] = {}
-            for position, leaf in enumerate(leaves):
-                if isinstance(leaf, Tensor):
-                    if id(leaf) not in watched:
-                        watched[id(leaf)] = trace.watch(operand(leaf), Step())
-                    starts[position] = watched[id(leaf)].tag
-            for position in starts:
-                tensor = watched[id(leaves[position])]
-                leaves[position] = as_number(tensor) if is_number(leaves[position]) else tensor
-            loss = f(inner.unflatten(leaves), *args[1:], **kwargs)
+            loss = f(inner.unflatten(_watched(trace, leaves, starts)), *args[1:], **kwargs)
+            if isinstance(loss, tuple | list):
+                raise StructureError(
+                    "explain: the function must return the loss alone. For one that returns "
+                    "(loss, aux), pass lambda *args: f(*args)[0]."
+                )
             ends.extend(tag for tag in trace.split([unwrap_finished(loss)])[1] if tag is not None)
             return loss
 
-    gradients = flatten(grad(followed)(float(args[0]) if type(args[0]) is int else args[0]))[0]
+    primals = Argnums(0, "explain").select(args)
+    gradients = flatten(primals.gradients(sweep(primals, followed, "explain")[2])[0])[0]
     order = {step: place for place, step in enumerate(traces[0].steps + traces[0].exits)}
     feeding = _behind(ends + traces[0].exits, lambda step: step.passed + step.blocked)
     pulling = _behind(ends, lambda step: step.passed)
@@ -126,9 +131,10 @@ def explain(f: Callable[..., Array], *args: Any, **kwargs: Any) -> Explanation:
         if start in pulling:
             # Stops and comparisons inside library functions are no news where the gradient arrives.
             cuts = {cut for cut in cuts if _is_called_by_user(cut)}
+        else:
+            cuts = {cut for cut in cuts if _is_called_by_user(cut) or not cut.is_valve} or cuts
         valves = [step for step in onward & pulling if _is_called_by_user(step)]
-        values = engine.stored_values(gradient)[0] if engine.is_sparse(gradient) else gradient
-        norm = float(np.hypot.reduce(np.ravel(values), dtype=np.float64))
+        norm = summarize(engine, gradient, path, keys).norm
         status = _status(start in pulling, norm, cuts)
         return Finding(path, keys, status, norm, _causes(valves, order), _causes(cuts, order))
 
@@ -136,6 +142,25 @@ def explain(f: Callable[..., Array], *args: Any, **kwargs: Any) -> Explanation:
     return Explanation(
         [finding(position, *place) for position, place in places if position in starts]
     )
+
+
+def _watched(trace: FlowTrace, leaves: Sequence[Any], starts: dict[int, Step]) -> list[Any]:
+    """`leaves`, followed by `trace`. The first step of each floating one goes into `starts`."""
+    tensors: dict[int, Tensor] = {}
+    watched = list(leaves)
+    for position, leaf in enumerate(leaves):
+        values = leaf.data if isinstance(leaf, SparseTensor) else leaf
+        if not isinstance(values, Tensor):
+            continue
+        if id(values) not in tensors:
+            tensors[id(values)] = trace.watch(operand(values), Step())
+        tensor = tensors[id(values)]
+        starts[position] = tensor.tag
+        if isinstance(leaf, SparseTensor):
+            watched[position] = SparseTensor(leaf.pattern, tensor)
+        else:
+            watched[position] = as_number(tensor) if is_number(leaf) else tensor
+    return watched
 
 
 def _behind(roots: Iterable[Step], neighbours: Callable[[Step], list[Step]]) -> set[Step]:
@@ -163,13 +188,27 @@ def _status(is_pulled: bool, norm: float, cuts: set[Step]) -> Status:
 
 
 def _causes(steps: Iterable[Step], order: dict[Step, int]) -> tuple[Cause, ...]:
-    causes: dict[str, Cause] = {}
+    lines: dict[tuple[str, Location | None], list[Array | None]] = {}
     for step in sorted(steps, key=order.__getitem__):
         called = step.location.called if step.location else ""
-        cause = Cause(called if called in _VALVES else step.name, step.location, step.factor)
-        earlier = causes.get(str(cause))
-        causes[str(cause)] = replace(earlier, count=earlier.count + 1) if earlier else cause
-    return tuple(causes.values())
+        name = called if called in _VALVES else step.name
+        lines.setdefault((name, step.location), []).append(step.factor)
+    return tuple(
+        Cause(name, location, factor, count)
+        for (name, location), factors in lines.items()
+        for factor, count in _counted(factors)
+    )
+
+
+def _counted(factors: list[Array | None]) -> list[tuple[Array | None, int]]:
+    """One line's factors, each with its count. Many, as from a schedule, are joined into one."""
+    alike: dict[str, list[Array | None]] = {}
+    for factor in factors:
+        alike.setdefault("" if factor is None else _factor_text(factor), []).append(factor)
+    if len(alike) > _MOST_FACTORS:
+        known = [np.ravel(factor) for factor in factors if factor is not None]
+        return [(np.concatenate(known), len(factors))]
+    return [(group[0], len(group)) for group in alike.values()]
 
 
 def _factor_text(factor: Array) -> str:
