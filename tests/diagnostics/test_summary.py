@@ -56,3 +56,12 @@ def test_without_matplotlib_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"gradvalve\[plot\]"):
         gv.plot_flow([ONE])
+
+
+def test_a_spike_in_a_long_history_is_drawn():
+    calm, spike = (gv.Grads({"w": np.array([norm])}).summary() for norm in (1.0, 1e6))
+    picture = gv.plot_flow([spike if step == 2501 else calm for step in range(5000)])
+    drawn = picture.axes[0].images[0].get_array()
+    assert drawn.shape[1] <= picture.axes[0].bbox.width and drawn.max() == 1e6
+    assert picture.axes[0].get_xlim() == (-0.5, 4999.5)
+    assert picture._repr_png_().startswith(b"\x89PNG")
