@@ -329,3 +329,23 @@ def test_a_weight_of_zero_has_a_derivative_on_every_engine(engine, mode):
     zero, one = engine.array(0.0), engine.array(1.0)
     slope = gv.grad(gradient)(zero) if mode == "reverse" else gv.jvp(gradient, (zero,), (one,))[1]
     engine.assert_close(slope, 3)
+
+
+def test_one_collector_serves_compiled_and_eager_blocks_and_never_a_stale_sum():
+    weight = gv.Variable(3.0)
+    collector = gv.GradientCollector(weight)
+
+    def gradient(x):
+        with collector:
+            collector.backward(weight * x)
+        return collector.grads[weight]
+
+    compiled = gv.jit(gradient)
+    assert [compiled(2.0), gradient(4.0), collector.grads[weight], compiled(5.0)] == [2, 4, 4, 5]
+    assert compiled.compilations == 1
+    with pytest.raises(gv.TraceError, match="stale"):
+        collector.mean()
+    with pytest.raises(gv.TraceError, match="stale"):
+        collector.collect(lambda weight: weight * 2)
+    collector.zero()
+    assert collector.grads[weight] == 0

@@ -29,8 +29,8 @@ class GradientCollector:
     sum carries across blocks until `zero()`. Compute the loss inside the block. A call that raises
     leaves the sum as it was. Half-precision gradients are summed in float32.
 
-    Collectors nest. One belongs to one thread at a time, and to one side of `jit`: a compiled
-    step makes its own.
+    Collectors nest. One belongs to one thread at a time, and a sum never crosses `jit`: a compiled
+    step opens its own block, and returns `grads` if they are wanted outside.
 
     >>> import numpy as np, gradvalve as gv
     >>> x = gv.Variable(np.arange(4.0))
@@ -50,6 +50,10 @@ class GradientCollector:
         self._accumulate = accumulate
         self._primals = _trainable(self._params)
         self._home = self._primals.engine.compilation()
+        engine = self._primals.engine
+        can_move = engine.is_built_in and self._home is None and not accumulate
+        # Set by each compiled call that uses this collector, since such a call runs no Python.
+        self._used_compiled = engine.cell(False) if can_move else None
         self._recording: Recording | None = None
         self._is_closed = False
         # Plain arrays are never updated in place, so a second sum at the same ones is a mistake.
@@ -58,6 +62,7 @@ class GradientCollector:
         self._reset()
 
     def __enter__(self) -> Self:
+        self._move_here()
         self._require_home()
         if self._recording is not None:
             raise TraceError("GradientCollector: its block is already open. Nest a new collector.")
@@ -167,12 +172,14 @@ class GradientCollector:
 
     def mean(self) -> Grads:
         """Return the sum over the total weight, which must not be 0."""
+        self._require_home()
         total = checked_total(self._primals.engine, self._weight, "GradientCollector.mean")
         mean: Grads = self.grads / total
         return mean
 
     def zero(self) -> None:
         """Drop the sum and the weight, whatever they hold."""
+        self._move_here()
         self._require_home()
         self._reset()
         self._is_closed = False
@@ -238,11 +245,23 @@ class GradientCollector:
         if not keep_sum:
             self._reset()
 
+    def _move_here(self) -> None:
+        """Let a sum of Variables' gradients that starts from zero do so on either side of `jit`."""
+        engine, marker = self._primals.engine, self._used_compiled
+        if marker is None or self._recording is not None:
+            return
+        if all(map(engine.is_parameter, self._primals.values)):
+            self._home = engine.compilation()
+            if self._home is not None or marker.read():
+                marker.write(self._home is not None)
+
     def _require_home(self) -> None:
-        if self._primals.engine.compilation() != self._home:
+        marker = self._used_compiled
+        is_elsewhere = self._primals.engine.compilation() != self._home
+        if is_elsewhere or (marker is not None and self._home is None and marker.read()):
             raise TraceError(
-                "GradientCollector: it was made on the other side of a compiled or traced "
-                "function, where its sum would go stale. Make the collector inside the function, "
+                "GradientCollector: its sum began on the other side of a compiled or traced "
+                "function, and would go stale. Make the collector inside the function, "
                 "and return gc.grads."
             )
 
