@@ -7,6 +7,7 @@ ratio is the median of the rounds' ratios.
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,7 @@ import numpy as np
 ROOT = Path(__file__).parent.parent
 # Where these are set, they make NumPy's matrix products slower.
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+EXCEPTION = re.compile(r"[\w.]+: ")
 
 
 class Entry(NamedTuple):
@@ -44,7 +46,7 @@ class Pace(NamedTuple):
 
 
 class WorkerError(Exception):
-    """A contender's process ended; the message is the last line that it wrote."""
+    """A contender's process ended; the message is its exception, or the last line that it wrote."""
 
 
 def environment(scratch: Path) -> dict[str, str]:
@@ -80,6 +82,7 @@ class Worker:
             status = self.process.wait()
             self.log.seek(0)
             lines = self.log.read().strip().splitlines()
+            lines = [line for line in lines if EXCEPTION.match(line)] or lines
             last_words = lines[-1] if lines and status > 0 else f"ended with status {status}"
             raise WorkerError(last_words) from None
 

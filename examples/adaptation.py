@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from console import report
+
 import numpy as np
 
 import gradvalve as gv
-from console import report
 from digits_data import Domains
 from pictures import BLUE, ORANGE, picture
 

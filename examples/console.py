@@ -1,7 +1,7 @@
 """What every example shares at the terminal: flags, progress, results and clean exits.
 
-The heavier packages are imported where they are used, so that a missing one, or Ctrl-C while one
-loads, is met inside `run` and ends in a single line.
+A script imports this module first, and the optional packages where they are used. So Ctrl-C while
+anything loads, or a package that is missing, ends in a single line.
 """
 
 import argparse
@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import gradvalve as gv
-
+SCRIPT = Path(sys.argv[0]).name
 INTERRUPTED = 130
 EXTRAS = {"torch": "torch", "jax": "jax", "mpi4py": "mpi", "transformers": "gpt2"}
 
@@ -70,13 +69,17 @@ def require(*modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
             extra = EXTRAS.get(module, "examples")
-            raise UsageError(f"{module} is missing: pip install 'gradvalve[{extra}]'")
+            install = f"{sys.executable} -m pip install 'gradvalve[{extra}]'"
+            raise UsageError(f"{module} is missing: {install}")
 
 
 def prepare_to_write(path: Path) -> None:
     """Make the folder of `path`."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder: name a file")
+    for folder in path.parents:
+        if folder.is_file():
+            raise UsageError(f"cannot write {path}: {folder} is not a folder")
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -103,11 +106,22 @@ def report(options: argparse.Namespace, results: dict, table: Sequence[Sequence[
 
 def run(main: Callable[[], None]) -> None:
     """Call `main`, and turn Ctrl-C and the user's mistakes into one line and a non-zero exit."""
-    name = Path(sys.argv[0]).name
+    from gradvalve import CheckpointError
+
     try:
         main()
     except KeyboardInterrupt as interrupt:
-        print(f"{name}: {str(interrupt) or 'interrupted'}", file=sys.stderr)
+        tell_uncaught(KeyboardInterrupt, interrupt, None)
         sys.exit(INTERRUPTED)
-    except (UsageError, gv.CheckpointError, OSError) as error:
-        sys.exit(f"{name}: {' '.join(str(error).split())}")
+    except (UsageError, CheckpointError, OSError) as error:
+        sys.exit(f"{SCRIPT}: {' '.join(str(error).split())}")
+
+
+def tell_uncaught(kind: type, error: BaseException, traceback: Any) -> None:
+    if issubclass(kind, KeyboardInterrupt):
+        print(f"{SCRIPT}: {str(error) or 'interrupted'}", file=sys.stderr)
+    else:
+        sys.__excepthook__(kind, error, traceback)
+
+
+sys.excepthook = tell_uncaught

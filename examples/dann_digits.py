@@ -8,10 +8,11 @@ set carries over to the other. The same net is trained twice: with a reversal of
 import time
 from collections.abc import Sequence
 
+import console
+
 import numpy as np
 
 import adaptation
-import console
 import gradvalve as gv
 from digits_data import Domains, mnist_to_uci
 from digits_net import classify, features, initial_parameters

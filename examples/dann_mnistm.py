@@ -8,10 +8,11 @@ optimizer, is one compiled call that updates the parameters in place.
 import time
 from collections.abc import Sequence
 
+import console
+
 import numpy as np
 
 import adaptation
-import console
 import gradvalve as gv
 from digits_data import Domains, mnist_to_blends
 from layers import dense_layers, perceptron, uniform

@@ -9,9 +9,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import console
+
 import numpy as np
 
-import console
 import gradvalve as gv
 from digits_data import mnist_to_uci
 from digits_net import classify, initial_parameters

@@ -7,9 +7,9 @@ photographs are scikit-learn's sample images.
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from console import require
+
+import numpy as np
 
 INK = 0.25
 

@@ -13,9 +13,10 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import console
+
 import numpy as np
 
-import console
 import gradvalve as gv
 from pictures import BLUE, GREY, ORANGE, picture
 
@@ -172,7 +173,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for flag, rows in [("--batch-size", 32), ("--micro-batch-size", 4)]:
         parser.add_argument(flag, type=console.at_least(1), default=rows, help=f"default: {rows}")
     options = parser.options(arguments)
-    console.require("torch", "transformers")
+    console.require("transformers", "torch")
     # At this level, PyTorch's profiler does not announce each start and stop.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     import torch

@@ -1,6 +1,6 @@
 """Teach MuZero to balance CartPole: it learns a model of the game, and plans in that model.
 
-32 games are played at once, each move chosen by a search. After every move, two compiled updates
+32 games are played at once, each move chosen by a search. After every move, four compiled updates
 train on stretches of past play. Ctrl-C saves the run; --resume goes on as if it had not stopped.
 The valves are in `muzero_model.unroll_loss`.
 """
@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import console
+
 import numpy as np
 
-import console
 import gradvalve as gv
 import muzero_model as model
 from muzero_games import Games, evaluate
@@ -21,7 +22,7 @@ from muzero_replay import Replay
 from muzero_search import Planner
 from pictures import BLUE, GREY, ORANGE, picture
 
-GAMES, BATCH, UPDATES = 32, 128, 2
+GAMES, BATCH, UPDATES = 32, 128, 4
 AVERAGING = 0.02
 SAVE_EVERY = 250
 
@@ -153,7 +154,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         default=Path("output", "muzero_cartpole.safetensors"),
         help="where a new run is saved as it goes; default: %(default)s",
     )
+    parser.set_defaults(seed=None)
     files.add_argument("--resume", type=Path, help="a saved run: goes on with its seed and steps")
+    given = parser.parse_args(arguments)
+    if given.resume and (given.seed is not None or given.steps is not None):
+        parser.error("--resume takes its --seed and --steps from the file")
     options = parser.options(arguments)
     console.require("gymnasium")
 
@@ -161,7 +166,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         training = Training.resume(options.resume)
     else:
         console.prepare_to_write(options.save)
-        training = Training(options.seed, options.steps)
+        training = Training(options.seed or 0, options.steps)
     start = time.perf_counter()
     train(training, options.resume or options.save)
     seconds = time.perf_counter() - start

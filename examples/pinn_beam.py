@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import console
+
 import numpy as np
 
-import console
 import gradvalve as gv
 from layers import dense_layers, perceptron
 from pictures import BLUE, GREY, ORANGE, picture

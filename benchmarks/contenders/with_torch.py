@@ -1,7 +1,8 @@
 """The workloads in PyTorch, eager or under `torch.compile`.
 
 Layers are `addmm` on bare tensors, which spares the cost of modules. Inner derivatives come from
-`autograd.grad` when eager; the compiler has no double backward, so there they come from `func.jvp`.
+`autograd.grad` when eager; the compiler has no double backward, so there `func.grad`
+takes its place. Nested `func.jvp` does not compile.
 """
 
 from functools import partial
@@ -57,7 +58,7 @@ def derivative(function, x, order, compiled):
     """The derivative of a function that treats each element, or each row, alone."""
     if compiled:
         for _ in range(order):
-            function = partial(tangent, function)
+            function = partial(slope, function)
         return function(x)
     wants_graph, x = torch.is_grad_enabled(), x.detach().requires_grad_()
     with torch.enable_grad():
@@ -67,8 +68,8 @@ def derivative(function, x, order, compiled):
     return y
 
 
-def tangent(function, x):
-    return torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]
+def slope(function, x):
+    return torch.func.grad(lambda x: function(x).sum())(x)
 
 
 def muzero_loss(params, observations, moves, policies, values, rewards, scale=scale_gradient):

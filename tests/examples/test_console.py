@@ -1,13 +1,15 @@
 """An example tells a user's mistake in one line, and never leaves half a file."""
 
 import importlib
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import console
+
 import pytest
 
-import console
 from pictures import picture
 
 SCRIPTS = ["dann_digits", "dann_mnistm", "pinn_beam", "muzero_cartpole", "finetune_gpt2"]
@@ -30,7 +32,24 @@ def test_a_script_runs_from_any_folder_and_reports_without_a_traceback(tmp_path)
     command = [sys.executable, script, "--picture", "taken/beam.png"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (run.returncode, run.stderr.count("\n")) == (1, 1)
-    assert run.stderr.startswith("pinn_beam.py: ") and "taken" in run.stderr
+    assert run.stderr.startswith("pinn_beam.py: ") and "taken is not a folder" in run.stderr
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_an_interrupt_while_numpy_loads_leaves_no_traceback(script, tmp_path):
+    (tmp_path / "numpy.py").write_text("raise KeyboardInterrupt")
+    command = [sys.executable, Path(console.__file__).with_name(f"{script}.py")]
+    run = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True
+    )
+    assert run.returncode != 0
+    assert run.stderr.decode() == f"{script}.py: interrupted\n"
+
+
+def test_a_resumed_run_takes_no_other_seed(capsys):
+    with pytest.raises(SystemExit):
+        importlib.import_module("muzero_cartpole").main(["--resume", "run", "--seed", "0"])
+    assert "from the file" in capsys.readouterr().err
 
 
 def test_a_missing_package_names_its_extra(monkeypatch):

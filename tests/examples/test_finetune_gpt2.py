@@ -1,12 +1,13 @@
 """GPT-2 through `transformers`, on a tiny model with random weights, so nothing is downloaded."""
 
+import console
+
 import numpy as np
 import pytest
 import tokenizers
 import torch
 import transformers
 
-import console
 import finetune_gpt2
 import gradvalve as gv
 from support.examples import short_run

@@ -2,11 +2,12 @@
 
 import signal
 
+import console
+
 import numpy as np
 import pytest
 import torch
 
-import console
 import gradvalve as gv
 import muzero_cartpole
 import muzero_model as model
