@@ -188,3 +188,27 @@ def test_the_pool_sleeps_and_survives_fork_and_exit():
     environment = os.environ | {"GRADVALVE_NUM_THREADS": "3"}
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (finished.returncode, finished.stderr) == (0, "")
+
+
+FORK_DURING_THE_FIRST_COMPILATION = """
+    import os, signal, sys, threading, time
+    import numpy as np
+    import gradvalve as gv
+
+    doubled = gv.jit(lambda x: 2 * x)
+    threading.Thread(target=doubled, args=(np.ones(3),)).start()
+    while "gradvalve.compiler.program" not in sys.modules:
+        time.sleep(0.001)
+    if (child := os.fork()) == 0:
+        signal.alarm(120)
+        os._exit(int(doubled(np.ones(2)).tolist() != [2, 2]))
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@on_linux
+def test_a_child_forked_while_another_thread_loads_the_compiler_can_compile():
+    script = textwrap.dedent(FORK_DURING_THE_FIRST_COMPILATION)
+    command = [sys.executable, "-W", "ignore", "-c", script]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (0, "")

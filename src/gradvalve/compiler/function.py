@@ -13,6 +13,7 @@ from gradvalve.autodiff.trace import open_traces
 from gradvalve.autodiff.writers import WRITERS, Writing, wait_for_writers
 from gradvalve.compiler.binding import Binding, stage
 from gradvalve.compiler.graph import Computation
+from gradvalve.compiler.lock import COMPILING
 from gradvalve.compiler.signature import signature_of
 from gradvalve.compiler.trees import Matcher
 from gradvalve.tree import Structure, flatten_arrays
@@ -28,9 +29,10 @@ _WARN_AFTER = 32
 
 
 def _compile(computation: Computation) -> "Program":
-    from gradvalve.compiler.program import compile_program  # LLVM loads on first use.
+    with COMPILING:
+        from gradvalve.compiler.program import compile_program  # LLVM loads on first use.
 
-    return compile_program(computation)
+        return compile_program(computation)
 
 
 class _Entry(NamedTuple):

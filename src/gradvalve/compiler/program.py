@@ -38,7 +38,7 @@ from gradvalve.compiler.views import Home
 from gradvalve.typing import Array
 
 _LARGEST_KEPT_BLOCK = 31 << 20
-_STRIP = 32
+_STRIP = 16
 
 
 def plan(computation: Computation, threads: int) -> list[Stage]:

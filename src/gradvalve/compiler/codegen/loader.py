@@ -66,6 +66,10 @@ class LoadedCode:
         self._tracker = library.link(_linker(), f"gradvalve{next(_LIBRARY_NUMBERS)}")
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in module.functions}
 
+    def free(self) -> None:
+        """Unloads the code now."""
+        self._tracker.close()
+
     def keep_for_ever(self) -> None:
         """Leaves the code in place even at exit, for threads that may still be running it."""
         self._tracker.detach()

@@ -1,5 +1,7 @@
 """A table with the machine code of its kernels: the thing that the driver can run."""
 
+import weakref
+
 import numpy as np
 
 from gradvalve.compiler.codegen.builder import Module
@@ -8,7 +10,7 @@ from gradvalve.compiler.codegen.pointers import Operand, Pointer
 from gradvalve.compiler.codegen.target import Target
 from gradvalve.compiler.codegen.values import INDEX
 from gradvalve.compiler.kernels.kernel import Frame
-from gradvalve.compiler.runtime.pool import COMPILING
+from gradvalve.compiler.lock import COMPILING
 from gradvalve.compiler.runtime.table import Function, Table
 from gradvalve.typing import Array
 
@@ -33,6 +35,11 @@ def emit_module(functions: list[Function], target: Target, careful: bool) -> Mod
     return module
 
 
+def _free(code: LoadedCode) -> None:
+    with COMPILING:  # Unloading enters LLVM too, on whichever thread drops the last reference.
+        code.free()
+
+
 class Executable:
     """Owns machine code, which is freed with it, and the words that point into that code.
 
@@ -47,9 +54,9 @@ class Executable:
             for function in table.functions.values()
             if fast is None or function.call.kernel.routine.is_speculative()
         ]
-        module = emit_module(functions, target, careful=fast is not None)
         with COMPILING:
-            self._code = LoadedCode(module)
+            code = LoadedCode(emit_module(functions, target, careful=fast is not None))
+        weakref.finalize(self, _free, code).atexit = False
         for position, function in enumerate(functions):
-            self._words[function.words] = self._code.addresses[f"kernel{position}"]
+            self._words[function.words] = code.addresses[f"kernel{position}"]
         self.address: int = self._words.ctypes.data

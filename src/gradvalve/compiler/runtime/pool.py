@@ -6,19 +6,16 @@ then sleep. A forked child has none of them, so it starts again with an empty po
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable
 
 from gradvalve.compiler.codegen.loader import LoadedCode
 from gradvalve.compiler.codegen.target import runnable_targets
+from gradvalve.compiler.lock import COMPILING
 from gradvalve.compiler.runtime import driver
 from gradvalve.compiler.runtime.driver import MAILBOX_WORDS, Mailbox
 from gradvalve.errors import EngineError
 
 MOST_THREADS = 256
-
-COMPILING = threading.RLock()
-"""Held while LLVM is in use, and across `fork`, so that no child finds LLVM's own lock taken."""
 
 _MAILBOX_BYTES = MAILBOX_WORDS * 8
 
@@ -89,13 +86,5 @@ class Pool:
 
 POOL = Pool()
 
-
-def _in_child() -> None:
-    POOL.forget_threads()
-    COMPILING.release()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=_in_child
-    )
+    os.register_at_fork(after_in_child=POOL.forget_threads)
