@@ -10,7 +10,7 @@ validation:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: {permalink: true}
+  - toc: {permalink: true, toc_depth: 3}
 plugins:
   - search
   - mkdocstrings:
@@ -18,13 +18,15 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [tools/fence_examples.py]
             filters: ["!^_"]
-            heading_level: 2
-            inherited_members: false
+            heading_level: 3
+            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_heading: true
             show_root_full_path: false
             show_source: false

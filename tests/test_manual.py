@@ -1,9 +1,12 @@
 """The manual's Python blocks run as written, each page as one script in an empty folder."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+
+import gradvalve as gv
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -27,3 +30,21 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", sorted((ROOT / "docs").glob("*.md")), ids=lambda page: page.name)
 def test_the_readme_links_to_every_page(page):
     assert f"(docs/{page.name})" in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (gv, gv.nn, gv.optim, gv.distributed)
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    text = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"^::: (\S+)", text, re.MULTILINE)) == sorted(PUBLIC)
+
+
+def test_every_public_function_has_an_example():
+    functions = {name: value for name, value in PUBLIC.items() if inspect.isfunction(value)}
+    assert [name for name, function in functions.items() if ">>>" not in function.__doc__] == []
