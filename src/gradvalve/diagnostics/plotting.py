@@ -2,6 +2,7 @@
 
 import functools
 import io
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -34,7 +35,9 @@ def plot_flow(history: Iterable[Grads | Summary]) -> "Figure":
     try:
         from matplotlib import colors, figure, patches, ticker
     except ModuleNotFoundError as error:
-        message = "plot_flow needs Matplotlib, the extra `plot`: pip install 'gradvalve[plot]'"
+        # Only this environment's pip knows gradvalve, which is installed from a clone.
+        command = f"{sys.executable} -m pip install 'gradvalve[plot]'"
+        message = f"plot_flow needs Matplotlib, the extra `plot`: {command}"
         raise ModuleNotFoundError(message, name=error.name) from error
     paths, norms = _norms(history)
     steps = norms.shape[1]
