@@ -196,13 +196,17 @@ class Primals:
 
     def substitute(self, values: Arrays) -> list[Tree]:
         """Return the trees with `values` in place of the leaves to differentiate."""
-        if self._pinned is not None and values is self._pinned[0]:
-            return self._pinned[1]
-        return [argument.substitute(share) for argument, share in self.split(values)]
+        pinned = self._pinned if self._pinned is not None and values is self._pinned[0] else None
+        if pinned is not None and pinned[1]:
+            return pinned[1]
+        trees = [argument.substitute(share) for argument, share in self.split(values)]
+        if pinned is not None:
+            pinned[1].extend(trees)
+        return trees
 
     def pin(self, values: Arrays) -> None:
-        """Build the trees for this very list once, however often it is substituted."""
-        self._pinned = values, self.substitute(values)
+        """Build the trees for this very list at its first substitution only."""
+        self._pinned = values, []
 
     def gradients(self, gradients: Arrays) -> tuple[Any, ...]:
         """Return the gradient of each tree."""

@@ -180,16 +180,6 @@ def test_a_replaced_buffer_reaches_the_module():
     assert module[1].count == 2
 
 
-def test_other_attributes_are_set_on_the_copy_alone():
-    module = built(nn.Linear, 3, 1)
-    module.was_called = False
-    module.register_forward_pre_hook(lambda module, args: setattr(module, "was_called", True))
-    gv.grad(loss)(module)
-    assert not module.was_called
-    by_collect(module)
-    assert module.was_called
-
-
 def test_the_owner_of_a_hook_receives_what_it_records():
     class Recorder:
         def __init__(self, module):

@@ -1,11 +1,12 @@
 """Checkpointing whose second forward pass leaves no mark on any module.
 
-PyTorch replays the random generator, but not buffers: batch norm would count its batch twice, and
-a layer that reads a buffer which it also updates would be differentiated at the wrong value. So
-the first pass notes the buffers of each module that it calls, and the second runs on copies.
+PyTorch replays the random generator, but not state: batch norm would count its batch twice, and a
+layer that reads a buffer or attribute which it also updates would be differentiated at the wrong
+value. So the first pass notes the state of each module that it calls, and the second starts there.
 """
 
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
@@ -19,9 +20,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from gradvalve.engines.protocol import Arrays, FlatFunction
 from gradvalve.engines.torch import traces
 
-_Buffers: TypeAlias = dict[str, Tensor | None]
-_Notes: TypeAlias = dict[int, tuple[_Buffers, _Buffers]]
-"""By identity, each module's own table of buffers, and a copy of what it first held."""
+_Table: TypeAlias = dict[str, Any]
+_Notes: TypeAlias = dict[int, tuple[torch.nn.Module, _Table, _Table]]
+"""By identity, each module with the attributes and the buffers that it first held."""
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 def checkpoint(function: FlatFunction, arrays: Arrays) -> Arrays:
@@ -35,13 +38,13 @@ def checkpoint(function: FlatFunction, arrays: Arrays) -> Arrays:
 
     def run(*tensors: Tensor) -> Arrays:
         nonlocal is_first_pass
-        buffers = _noting_buffers(notes) if is_first_pass else _replaying_buffers(notes)
+        state = _noting_state(notes) if is_first_pass else _replaying_state(notes)
         is_first_pass = False
         # Both passes must take one path, wherever the backward pass is called from.
         with (
             traces.changed_state(in_transform=in_transform, may_compile=False),
             _outside_func(),
-            buffers,
+            state,
         ):
             return traces.call_uncompiled(function, list(tensors))
 
@@ -53,7 +56,7 @@ def _outside_func() -> Any:
     return temporarily_clear_interpreter_stack() if traces.in_func() else nullcontext()
 
 
-def _copied(buffers: _Buffers) -> _Buffers:
+def _copied(buffers: _Table) -> _Table:
     with torch.no_grad():
         return {
             name: buffer if buffer is None or buffer.requires_grad else buffer.clone()
@@ -62,30 +65,52 @@ def _copied(buffers: _Buffers) -> _Buffers:
 
 
 @contextmanager
-def _noting_buffers(notes: _Notes) -> Iterator[None]:
+def _noting_state(notes: _Notes) -> Iterator[None]:
     thread = threading.get_ident()
 
-    def note(module: torch.nn.Module, args: Any) -> None:
-        buffers = module._buffers
-        if threading.get_ident() == thread and id(buffers) not in notes and len(buffers):
-            notes[id(buffers)] = buffers, _copied(buffers)
+    def note(called: torch.nn.Module, args: Any) -> None:
+        if threading.get_ident() != thread or id(called) in notes:
+            return
+        # A module may change its submodules before it calls them.
+        for module in called.modules():
+            if id(module) not in notes:
+                hooks = {name: getattr(module, name).copy() for name in _HOOKS}
+                notes[id(module)] = module, vars(module) | hooks, _copied(module._buffers)
 
     with register_module_forward_pre_hook(note):
         yield
 
 
 @contextmanager
-def _replaying_buffers(notes: _Notes) -> Iterator[None]:
-    current = [(buffers, dict(buffers.items())) for buffers, _ in notes.values()]
+def _replaying_state(notes: _Notes) -> Iterator[None]:
+    current = [
+        (module, dict(vars(module)), dict(module._buffers.items()))
+        for module, _, _ in notes.values()
+    ]
     try:
-        for buffers, first in notes.values():
-            _fill(buffers, _copied(first))
+        # Stand-ins share their original's buffers, and the earliest note must win.
+        for module, attributes, buffers in reversed(notes.values()):
+            _fill(module, attributes | _surviving_hooks(module, attributes), _copied(buffers))
         yield
     finally:
-        for buffers, held in current:
-            _fill(buffers, held)
+        for state in current:
+            _fill(*state)
 
 
-def _fill(buffers: _Buffers, values: _Buffers) -> None:
-    for name, value in values.items():
-        buffers[name] = value
+def _surviving_hooks(module: torch.nn.Module, attributes: _Table) -> _Table:
+    """Leave out the hooks that the first pass installed: the second will install its own."""
+    return {
+        name: OrderedDict(
+            (key, hook) for key, hook in getattr(module, name).items() if key in attributes[name]
+        )
+        for name in _HOOKS
+    }
+
+
+def _fill(module: torch.nn.Module, attributes: _Table, buffers: _Table) -> None:
+    own = vars(module)
+    for name in own.keys() - attributes.keys():
+        del own[name]
+    own.update(attributes)
+    for name, buffer in buffers.items():
+        module._buffers[name] = buffer

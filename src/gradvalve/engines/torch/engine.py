@@ -28,6 +28,7 @@ from gradvalve.engines.torch import (
     reverse,
     rules,
     sparse,
+    stand_ins,
     tally,
     traces,
     valves,
@@ -180,10 +181,10 @@ class TorchEngine(Engine):
     def jvp(
         self, function: FunctionWithAux, primals: Arrays, tangents: Arrays
     ) -> tuple[Arrays, Arrays, Arrays]:
-        return traces.call_uncompiled(functorch.jvp, function, primals, tangents)
+        return stand_ins.lend_uncompiled(functorch.jvp, function, primals, tangents)
 
     def vmap(self, function: FlatFunction, arrays: Arrays) -> Arrays:
-        return traces.call_uncompiled(functorch.vmap, function, arrays)
+        return stand_ins.lend_uncompiled(functorch.vmap, function, arrays)
 
     def checkpoint(self, function: FlatFunction, arrays: Arrays) -> Arrays:
         return traces.call_uncompiled(checkpoint.checkpoint, function, arrays)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradvalve.engines.protocol import Arrays, FlatFunction, FunctionWithAux
-from gradvalve.engines.torch import sparse, traces
+from gradvalve.engines.torch import graph, sparse, traces
 from gradvalve.errors import NotDifferentiableError
 
 
@@ -39,7 +39,8 @@ def vjp(
             torch.zeros_like(output) if head is None else head
             for head, output in zip([*heads, None], outputs, strict=True)
         ]
-        gradients = traces.call_uncompiled(pull, filled, not once or torch.is_grad_enabled())
+        with traces.outside_autocast(primals):
+            gradients = traces.call_uncompiled(pull, filled, not once or torch.is_grad_enabled())
         return [materialized(gradient) for gradient in gradients]
 
     return outputs[:-1], aux, pullback
@@ -68,6 +69,7 @@ def _padded(function: FunctionWithAux) -> Any:
 
 @contextmanager
 def _transform(name: str, arrays: Arrays) -> Iterator[None]:
+    graph.refuse_lazy_parameters(arrays)
     if any(sparse.is_sparse(array) for array in arrays):
         raise NotDifferentiableError(
             f"{name} is not available for PyTorch's sparse tensors. Pass the tensor's values, or "

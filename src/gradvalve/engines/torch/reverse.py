@@ -6,6 +6,7 @@ the same tensor, reached in any other way, is a constant. The sweep is itself re
 result depends on something that wants a gradient.
 """
 
+import operator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,7 +20,7 @@ from gradvalve.engines.protocol import (
     Recording,
     is_sole_reference,
 )
-from gradvalve.engines.torch import functorch, graph, sparse, traces
+from gradvalve.engines.torch import functorch, graph, sparse, stand_ins, traces
 from gradvalve.engines.torch.traces import STATE
 from gradvalve.errors import EngineError, TraceError
 
@@ -33,7 +34,7 @@ def vjp(
 
         dynamo.break_graph()
     if traces.in_func():
-        return traces.call_uncompiled(functorch.vjp, function, primals, once)
+        return stand_ins.lend_uncompiled(functorch.vjp, function, primals, once)
     detach = detach and not STATE.in_transform
     may_attach = torch.is_grad_enabled() and not detach
     is_attached = may_attach and any(primal.requires_grad for primal in primals)
@@ -43,9 +44,10 @@ def vjp(
         torch.enable_grad(),
         traces.changed_state(in_transform=True, may_compile=may_compile),
     ):
+        graph.refuse_lazy_parameters(primals)
         aliases = [_alias(primal, may_attach) for primal in primals]
-        call = function if may_compile else lambda arrays: traces.call_uncompiled(function, arrays)
-        outputs, aux = call(aliases)
+        call: Any = operator.call if may_compile else traces.call_uncompiled
+        outputs, aux = stand_ins.lend(call, function, aliases)
     if may_attach:
         is_attached = is_attached or graph.reaches_other_leaves([*outputs, *aux], aliases)
         if STATE.compiled_function is not None and not STATE.in_transform:
@@ -54,7 +56,9 @@ def vjp(
     def pullback(heads: Arrays) -> Arrays:
         record = torch.is_grad_enabled() and not detach
         record = record and (is_attached or any(map(_is_recorded_head, heads)))
-        return _sweep(outputs, heads, aliases, retain=not once, record=record)
+        gradients = _sweep(outputs, heads, aliases, retain=not once, record=record)
+        graph.warn_of_bypassed_parameters(outputs, primals, aliases, gradients)
+        return gradients
 
     if is_attached or traces.in_forward_mode():
         return outputs, aux, pullback
@@ -175,7 +179,7 @@ def _sweep(outputs: Arrays, heads: Arrays, inputs: Arrays, *, retain: bool, reco
         return [_settled(*pair) for pair in zip(gradients, inputs, strict=True)]
 
     try:
-        with traces.outside_inference_mode():
+        with traces.outside_inference_mode(), traces.outside_autocast(inputs):
             return traces.call_uncompiled(run)
     except RuntimeError as error:
         if "backward through the graph a second time" not in str(error):

@@ -7,7 +7,7 @@ The sums gather in the `.grad` of private leaves that share the primals' memory,
 import torch
 
 from gradvalve.engines.protocol import Arrays, FlatFunction, FunctionWithAux, Tally
-from gradvalve.engines.torch import graph, sparse, traces
+from gradvalve.engines.torch import graph, sparse, stand_ins, traces
 from gradvalve.engines.torch.traces import STATE
 
 
@@ -17,6 +17,7 @@ def tally(primals: Arrays) -> Tally | None:
         return None
     if STATE.in_transform or traces.in_func() or traces.in_forward_mode():
         return None
+    graph.refuse_lazy_parameters(primals)
     for primal in primals:
         if primal.layout is not torch.strided or primal.element_size() < 4 or primal.is_inference():
             return None
@@ -26,11 +27,16 @@ def tally(primals: Arrays) -> Tally | None:
 class _GradTally(Tally):
     def __init__(self, primals: Arrays) -> None:
         self.inputs = [primal.detach().requires_grad_() for primal in primals]
+        self._primals = primals
+        self._loan = stand_ins.Loan()
         self._is_first_sweep = True
 
     def vjp(self, function: FunctionWithAux) -> tuple[Arrays, Arrays, FlatFunction]:
         with torch.enable_grad(), traces.changed_state(in_transform=True):
-            (loss,), aux = function(self.inputs)
+            try:
+                (loss,), aux = self._loan.watching(function)(self.inputs)
+            finally:
+                self._loan.settle()
 
         def add(heads: Arrays) -> Arrays:
             if loss.requires_grad:
@@ -40,9 +46,12 @@ class _GradTally(Tally):
         return [loss.detach()], [array.detach() for array in aux], add
 
     def _sweep(self, loss: torch.Tensor, heads: Arrays) -> None:
-        torch.autograd.backward(loss, heads, inputs=self.inputs)
+        with traces.outside_autocast(self.inputs):
+            torch.autograd.backward(loss, heads, inputs=self.inputs)
         if self._is_first_sweep and any(leaf.grad is None for leaf in self.inputs):
             graph.refuse_hidden_parameters([loss])
+            gradients = [leaf.grad for leaf in self.inputs]
+            graph.warn_of_bypassed_parameters([loss], self._primals, self.inputs, gradients)
         self._is_first_sweep = False
 
     def sums(self) -> Arrays:

@@ -7,7 +7,7 @@ do are gathered here.
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +28,9 @@ class _State(threading.local):
 
     compiled_function: Any = None
     """The `jit` function that is being called, if any."""
+
+    loan: Any = None
+    """The `Loan` of the innermost transform that is running its function."""
 
 
 STATE = _State()
@@ -117,6 +120,22 @@ def made_writable(tensor: torch.Tensor) -> torch.Tensor:
         if level.level() > newest and level.key().name in ("Grad", "Jvp"):
             tensor = _functorch._wrap_for_grad(tensor, level.level())
     return tensor
+
+
+def after_transform(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` without the wrapper of a `torch.func` transform that has ended."""
+    return _functorch.unwrap_if_dead(tensor)
+
+
+@contextmanager
+def outside_autocast(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """Turn autocast off. A backward pass must use the dtypes that its forward pass chose."""
+    with ExitStack() as stack:
+        if torch._C._is_any_autocast_enabled():
+            for device in {"cpu", *(tensor.device.type for tensor in tensors)}:
+                if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                    stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 @contextmanager
