@@ -18,6 +18,7 @@ from gradvalve.autodiff.ops import indexing
 from gradvalve.autodiff.tensor import Tensor, is_differentiated, known_contents, private
 from gradvalve.autodiff.variable import Variable, open_state_trace
 from gradvalve.engines.numpy import matrices, valves
+from gradvalve.engines.numpy.foreign import explain_refusal
 from gradvalve.engines.numpy.state import FloatCell, VariableCell, VariableRecording
 from gradvalve.engines.protocol import (
     Arrays,
@@ -126,20 +127,36 @@ class NumpyEngine(Engine):
     def vjp(
         self, function: FunctionWithAux, primals: Arrays, *, once: bool, detach: bool = False
     ) -> tuple[Arrays, Arrays, FlatFunction]:
-        return matrices.vjp(function, primals, once=once, detach=detach)
+        try:
+            return matrices.vjp(function, primals, once=once, detach=detach)
+        except TypeError as error:
+            explain_refusal(error)
+            raise
 
     def jvp(
         self, function: FunctionWithAux, primals: Arrays, tangents: Arrays
     ) -> tuple[Arrays, Arrays, Arrays]:
-        return matrices.jvp(function, primals, tangents)
+        try:
+            return matrices.jvp(function, primals, tangents)
+        except TypeError as error:
+            explain_refusal(error)
+            raise
 
     def derivative(
         self, function: FlatFunction, primals: Arrays, directions: Arrays, order: int
     ) -> Arrays:
-        return matrices.derivative(function, primals, directions, order)
+        try:
+            return matrices.derivative(function, primals, directions, order)
+        except TypeError as error:
+            explain_refusal(error)
+            raise
 
     def vmap(self, function: FlatFunction, arrays: Arrays) -> Arrays:
-        return transforms.vmap(function, arrays)
+        try:
+            return transforms.vmap(function, arrays)
+        except TypeError as error:
+            explain_refusal(error)
+            raise
 
     def checkpoint(self, function: FlatFunction, arrays: Arrays) -> Arrays:
         return transforms.checkpoint(function, arrays)
