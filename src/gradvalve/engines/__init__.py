@@ -87,7 +87,8 @@ def _load(name: str) -> Engine:
         if error.name != name:
             raise
         raise EngineError(
-            f"the {name} engine needs the package {name}: pip install 'gradvalve[{name}]'"
+            f"the {name} engine needs the package {name}: "
+            f"{sys.executable} -m pip install 'gradvalve[{name}]'"
         ) from error
     return engine
 
