@@ -125,6 +125,13 @@ class GradientCollector:
 
         A loss that is not a scalar needs a `head` of its shape. The graph that was walked is freed
         unless `retain`. A call of weight 0 adds nothing, even if its loss is NaN.
+
+        >>> import gradvalve as gv
+        >>> w = gv.Variable(3.0)
+        >>> with GradientCollector(w) as gc:
+        ...     loss = gc.backward(w**2, weight=0.5)
+        >>> float(loss), float(gc.grads[w])
+        (9.0, 3.0)
         """
         self._require_home()
         if self._recording is None:
@@ -171,7 +178,14 @@ class GradientCollector:
         return value
 
     def mean(self) -> Grads:
-        """Return the sum over the total weight, which must not be 0."""
+        """Return the sum over the total weight, which must not be 0.
+
+        >>> with GradientCollector({"w": 1.0}) as gc:
+        ...     for slope, rows in [(2.0, 3), (6.0, 1)]:
+        ...         loss = gc.collect(lambda params: slope * params["w"], weight=rows)
+        >>> float(gc.mean()["w"])
+        3.0
+        """
         self._require_home()
         total = checked_total(self._primals.engine, self._weight, "GradientCollector.mean")
         mean: Grads = self.grads / total

@@ -127,6 +127,11 @@ class Grads(GradientTree):
 
         Each gradient is replaced before the next is touched, so that there is never a second
         copy of them all. If `fn` raises, those before it stay replaced.
+
+        >>> g = Grads([-2.0, 3.0])
+        >>> _ = g.map_(abs)
+        >>> g.flatten()
+        array([2., 3.])
         """
         caller, engine = "Grads.map_", self._engine()
         columns = [self._partners(other, caller) for other in others]
@@ -139,11 +144,19 @@ class Grads(GradientTree):
         return self
 
     def norm(self) -> Array:
-        """Return the Euclidean norm over all leaves, in at least single precision."""
+        """Return the Euclidean norm over all leaves, in at least single precision.
+
+        >>> float(Grads({"w": 3.0, "b": 4.0}).norm())
+        5.0
+        """
         return norms.norm(self._engine(), self._gradients_or_zero())
 
     def dot(self, other: Tree) -> Array:
-        """Return the inner product with a `Grads` or tree of the same structure."""
+        """Return the inner product with a `Grads` or tree of the same structure.
+
+        >>> float(Grads([3.0, 4.0]).dot([1.0, 10.0]))
+        43.0
+        """
         if self._adopts_ties(other):
             return other.dot(self)
         engine, gradients = self._engine(), self._gradients_or_zero()
@@ -151,7 +164,11 @@ class Grads(GradientTree):
         return norms.dot(engine, gradients, list(partners.values()) or gradients)
 
     def isfinite(self) -> Array:
-        """Return whether no leaf holds a NaN or an infinity, as a boolean with no axes."""
+        """Return whether no leaf holds a NaN or an infinity, as a boolean with no axes.
+
+        >>> bool(Grads([1.0, float("nan")]).isfinite())
+        False
+        """
         return norms.all_finite(self._engine(), self._gradients_or_zero())
 
     def clip_by_norm(self, max_norm: Any) -> Self:
@@ -169,7 +186,11 @@ class Grads(GradientTree):
         return self._with(norms.clip_by_norm(engine, self._gradients(), limit, caller))
 
     def clip_by_value(self, max_value: Any) -> Self:
-        """Return these gradients with every element between `-max_value` and `max_value`."""
+        """Return these gradients with every element between `-max_value` and `max_value`.
+
+        >>> Grads([-6.0, 0.5]).clip_by_value(1.0).flatten()
+        array([-1. ,  0.5])
+        """
         engine = self._engine()
         limit = bound_operand(engine, max_value, "Grads.clip_by_value", "max_value")
         return self._with(norms.clip_by_value(engine, self._gradients(), limit))
