@@ -3,6 +3,8 @@
 import pytest
 
 from gradvalve.compiler import regions, schedule
+from gradvalve.compiler.kernels import loop
+from gradvalve.compiler.lower import walk
 from support.compiled import EMULATED, RUNNABLE, assert_equals_replay
 from support.exact_programs import ExactProgram
 
@@ -18,7 +20,10 @@ def check(seed, length, batched, threads):
 
 @pytest.fixture
 def eager_to_tile(monkeypatch):
-    """Makes the smallest work seem worth tiling and sharing."""
+    """Makes the smallest work seem worth tiling, sharing, banding and changing in place."""
+    monkeypatch.setattr(loop, "_BAND_ELEMENTS", 12)
+    monkeypatch.setattr(loop, "_LOWEST_BAND", 3)
+    monkeypatch.setattr(walk, "_SMALLEST_SAVED_COPY", 1)
     monkeypatch.setattr(regions, "CYCLES_PER_SHARE", 20)
     monkeypatch.setattr(schedule, "CYCLES_PER_SHARE", 20)
     monkeypatch.setattr(schedule, "_BLOCK_BYTES", 1000)

@@ -124,14 +124,21 @@ def filled_from_earlier_rows(x):
     return np.sum(filled * x)
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, gv.grad], ids=["value", "gradient"])
-def test_a_loop_that_fills_an_array_does_not_copy_it_at_every_step(transform):
+def read_through_a_transpose(x):
+    return sum(np.sum(x.T[1::2, row] * x[row - 1, :64]) for row in range(len(x)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [filled_from_earlier_rows, *map(gv.grad, (filled_from_earlier_rows, read_through_a_transpose))],
+)
+def test_a_loop_over_rows_does_not_pass_over_the_whole_array_at_every_step(function):
     def whole_passes(rows):
         x = np.random.default_rng(0).integers(-3, 4, (rows, 129)).astype(float)
-        function = transform(filled_from_earlier_rows)
         compiled = gv.jit(function)
         np.testing.assert_array_equal(compiled(x), function(x))
-        return compiled.describe(x).count(f"{rows}×129")
+        description = compiled.describe(x)
+        return description.count(f" {rows}×129") + description.count(f" 129×{rows}")
 
     assert 0 < whole_passes(8) == whole_passes(16)
 

@@ -103,10 +103,10 @@ class _Walk(Lowering):
         self._parts = _parts_to_save(terms)
 
     def lower(self, term: Term) -> None:
-        if term in self.views:
-            return
         operands = [self.views[source] for source in term.inputs]
-        if term.op == "input":
+        if term in self.views:  # A part that has been saved already.
+            view = self.views[term]
+        elif term.op == "input":
             view = View.of(self.input(term.params["position"], term), term.shape)
         elif term.op == "constant":
             view = View.constant(term.params["value"], term.dtype)

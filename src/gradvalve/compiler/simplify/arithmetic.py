@@ -21,6 +21,16 @@ def _is_zero(term: Term, sign: int) -> bool:
     return bool(number == 0) and (term.dtype.kind != "f" or math.copysign(1, number) == sign)
 
 
+def _transposed_inside(terms: Terms, transposed: Term) -> Term:
+    """The transpose of a mostly empty `unslice` as an `unslice`; any other as it is."""
+    (whole,), axes = transposed.inputs, transposed.params["axes"]
+    if whole.op != "unslice" or 4 * whole.inputs[0].size > whole.size:
+        return transposed
+    part = terms.apply("transpose", whole.inputs[0], axes=axes)
+    ranges = tuple(whole.params["ranges"][axis] for axis in axes)
+    return terms.apply("unslice", part, ranges=ranges, shape=transposed.shape)
+
+
 def _add(terms: Terms, a: Term, b: Term) -> Term | None:
     for term, other in ((a, b), (b, a)):
         if _is_zero(other, -1):
@@ -31,6 +41,8 @@ def _add(terms: Terms, a: Term, b: Term) -> Term | None:
     for term, other in ((a, b), (b, a)):
         if term.shape != other.shape:
             break
+        if other.op == "transpose":
+            other = _transposed_inside(terms, other)
         if other.op == "unslice":
             params = {"ranges": other.params["ranges"]}
             return terms.new("add_slice", (term, *other.inputs), params, term.shape, term.dtype)
