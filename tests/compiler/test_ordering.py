@@ -62,3 +62,28 @@ def test_long_rows_are_sorted_stably_with_or_without_ties():
     compiled = gv.jit(lambda x: np.argsort(x))
     for x in (distinct, with_ties(distinct.shape, np.float64)):
         np.testing.assert_array_equal(compiled(x), np.argsort(x, stable=True))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((5000,), 0), ((70, 70), 0), ((70, 70), 1), ((1, 41, 103), 1)]
+)
+def test_a_large_sort_does_not_find_an_order_that_nothing_needs(shape, axis):
+    x = with_ties(shape, np.float32)
+    compiled = gv.jit(lambda x: np.sort(x, axis))
+    np.testing.assert_array_equal(compiled(x), np.sort(x, axis), strict=True)
+    assert "argsort" not in compiled.describe(x)
+
+
+@pytest.mark.parametrize(
+    "lookalike",
+    [
+        lambda x: np.take_along_axis(x, np.argsort(-x, 1), 1),
+        lambda x: np.take_along_axis(x, np.argsort(x, 1), 0),
+        lambda x: x[np.arange(70)[::-1, None], np.argsort(x, 1)],
+        lambda x: x[np.arange(70), np.argsort(x, 1)],
+        lambda x: x[np.argsort(x, 0)],
+    ],
+)
+def test_other_gathers_by_an_order_are_not_taken_for_sorts(lookalike):
+    x = np.random.default_rng(0).normal(size=(70, 70))
+    np.testing.assert_array_equal(gv.jit(lookalike)(x), lookalike(x))

@@ -3,7 +3,7 @@
 import functools
 
 from gradvalve.compiler.graph import Computation, Node
-from gradvalve.compiler.simplify import arithmetic, indexing, structure
+from gradvalve.compiler.simplify import arithmetic, indexing, sorting, structure
 from gradvalve.compiler.simplify.terms import Simplified, Term, Terms
 
 _RULES = {**arithmetic.RULES, **structure.RULES, **indexing.RULES}
@@ -16,8 +16,12 @@ def simplify(computation: Computation) -> Simplified:
         node: terms.new("input", (), {"position": position}, node.shape, node.dtype)
         for position, node in enumerate(computation.inputs)
     }
-    for node in computation.nodes():
-        if node.op is not None:
+    nodes = computation.nodes()
+    sorts = sorting.sorts_of_values(nodes, computation.roots())
+    for node in nodes:
+        if node in sorts:
+            made[node] = sorting.sorted_by_numpy(terms, made[node.inputs[0]], sorts[node])
+        elif node.op is not None:
             made[node] = terms.apply(node.op.name, *(made[n] for n in node.inputs), **node.params)
         elif node.value is not None:
             made[node] = terms.constant(node.value)
