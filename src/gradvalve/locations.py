@@ -45,13 +45,33 @@ def is_library_file(file: str) -> bool:
     return any(Path(file).is_relative_to(folder) for home in homes for folder in home)
 
 
-def anomaly(op: str, location: Location | None) -> NonFiniteError:
+class Origin(NamedTuple):
+    """The first op of a forward pass whose result was not finite."""
+
+    op: str
+    location: Location | None
+    was_given: bool
+    """Whether a parameter or a constant brought it, and the op only passed it on."""
+
+
+def _called_at(location: Location) -> str:
+    return f"called at {location.file}:{location.line}\n    {location.source()}".rstrip()
+
+
+def anomaly(op: str, location: Location | None, origin: Origin | None = None) -> NonFiniteError:
     """The error for the first gradient that is not finite, which came out of `op`."""
     if location is None:
         where = "which ran before the context was opened. Open it around the forward pass too."
     else:
-        where = f"called at {location.file}:{location.line}\n    {location.source()}".rstrip()
-    return NonFiniteError(f"detect_anomaly: a gradient became NaN or infinite in {op}, {where}")
+        where = _called_at(location)
+    message = f"detect_anomaly: a gradient became NaN or infinite in {op}, {where}"
+    if origin is not None and origin.location is not None:
+        how = "came in with an operand of" if origin.was_given else "was made by"
+        message += (
+            f"\nThe forward pass already held a NaN or an infinity there, which {how} "
+            f"{origin.op}, {_called_at(origin.location)}"
+        )
+    return NonFiniteError(message)
 
 
 def bad_head() -> NonFiniteError:

@@ -54,3 +54,32 @@ def test_it_also_works_inside_the_built_in_vmap_and_jit(wrap):
     np.testing.assert_allclose(wrap(gradient)(np.array([2.0, 2.0])), 1.5)
     with pytest.raises(gv.NonFiniteError, match=AT_THE_ROOT):
         wrap(gradient)(np.array([2.0, 0.0]))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gv.checkpoint])
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(-1.0, r"made by log, .*\n +logged = "), (np.nan, r"operand of multiply, .*\n +scaled = ")],
+)
+def test_a_nan_from_the_forward_pass_is_traced_to_its_line(wrap, data, cause):
+    def loss(weight):
+        scaled = weight * np.array([1.0, data])
+        logged = np.log(scaled)
+        passed = gv.clip_gradient(logged + 1, max_value=5)
+        return np.sum(passed**2)
+
+    with (
+        np.errstate(invalid="ignore"),
+        gv.detect_anomaly(),
+        pytest.raises(gv.NonFiniteError, match=f"(?s)in square.*{cause}"),
+    ):
+        gv.grad(wrap(loss))(2.0)
+
+
+def test_a_mask_that_has_done_its_work_is_not_blamed():
+    def loss(x):
+        return np.sum(np.sqrt(np.exp(x + np.array([0.0, -np.inf]))))
+
+    with gv.detect_anomaly(), pytest.raises(gv.NonFiniteError, match="in sqrt") as raised:
+        gv.grad(loss)(1.0)
+    assert "forward pass" not in str(raised.value)

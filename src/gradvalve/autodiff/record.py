@@ -8,7 +8,7 @@ import numpy as np
 
 from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.op import Params
-from gradvalve.locations import Location
+from gradvalve.locations import Location, Origin
 from gradvalve.typing import Array, Shape
 
 _ranks = itertools.count(0, -1)
@@ -22,10 +22,12 @@ class Record:
     comes first in a sweep.
     """
 
-    __slots__ = ("dtype", "kept", "location", "op", "params", "parents", "rank", "shape")
+    __slots__ = ("dtype", "kept", "location", "op", "origin", "params", "parents", "rank", "shape")
 
     location: Location | None
     """Set only under `detect_anomaly`."""
+    origin: Origin | None
+    """Likewise: where the NaN or infinity in this op's result began, if it holds one."""
 
     def __init__(
         self,

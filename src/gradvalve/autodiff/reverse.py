@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradvalve.autodiff.anomaly import is_watching
+from gradvalve.autodiff.anomaly import is_watching, note_line
 from gradvalve.autodiff.checkpoint import Deferred, Region
 from gradvalve.autodiff.custom import Arrays, Custom
 from gradvalve.autodiff.dtypes import BOOL, is_floating
@@ -15,7 +15,6 @@ from gradvalve.autodiff.record import Heads, Record, Rows, leaf
 from gradvalve.autodiff.tensor import Tensor, private, snapshot
 from gradvalve.autodiff.trace import Trace
 from gradvalve.autodiff.variable import LARGE_BYTES, is_variable_memory
-from gradvalve.locations import user_location
 from gradvalve.sparse import RowSparse
 from gradvalve.typing import Array
 
@@ -119,7 +118,7 @@ class ReverseTrace(Trace):
     def _keep(self, record: Record, values: Arrays, out: Any) -> None:
         assert record.parents is not None
         if self.notes_lines:
-            record.location = user_location()
+            note_line(record, values, out)
         if self.region is None or any(map(_is_recorded, values)):
             record.kept = record.op.keep(values, out, record.parents, self._protected)
         else:
