@@ -42,6 +42,7 @@ nav:
   - Looking inside: diagnostics.md
   - Examples: examples.md
   - Performance: performance.md
+  - Running the benchmark: benchmarks.md
   - Sharp edges: sharp-edges.md
   - NumPy coverage: coverage.md
   - Architecture: architecture.md
