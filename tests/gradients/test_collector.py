@@ -349,3 +349,12 @@ def test_one_collector_serves_compiled_and_eager_blocks_and_never_a_stale_sum():
         collector.collect(lambda weight: weight * 2)
     collector.zero()
     assert collector.grads[weight] == 0
+
+
+def test_collect_sees_a_leaf_that_was_replaced_in_the_tree(engine):
+    params = {"w": engine.trainable(1.0)}
+    with gv.GradientCollector(params) as collector:
+        collector.collect(lambda params: params["w"] ** 2)
+        params["w"] = engine.trainable(10.0)
+        collector.collect(lambda params: params["w"] ** 2)
+    engine.assert_close(collector.grads["w"], 22)

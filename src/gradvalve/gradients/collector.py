@@ -1,5 +1,6 @@
 """The collector: a sum of gradients that lives in one object, and never on the parameters."""
 
+import operator
 from collections.abc import Callable, Iterator, ValuesView
 from types import TracebackType
 from typing import Any, Self
@@ -16,6 +17,7 @@ from gradvalve.gradients.weighted_sum import (
     checked_weight,
     is_known_zero,
 )
+from gradvalve.tree import flatten
 from gradvalve.typing import Array, Tree
 
 _BACKWARD = "GradientCollector.backward"
@@ -156,6 +158,10 @@ class GradientCollector:
         array([3., 4.])
         """
         self._require_home()
+        leaves, known = flatten(self._params)[0], self._primals.arguments[0].leaves
+        if len(leaves) != len(known) or not all(map(operator.is_, leaves, known)):
+            # `params[key] = value` counts as an assignment of `params`.
+            self.params = self._params
         self._require_fresh()
         primals, engine = self._primals, self._primals.engine
         weight = self._checked_weight(weight, _COLLECT)
