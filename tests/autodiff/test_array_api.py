@@ -223,8 +223,10 @@ from scipy.spatial.transform import Rotation
 import gradvalve as gv
 
 x, direction = np.array([0.3, 0.9, 0.5, 1.4, 0.2, 0.75]), np.cos(np.arange(6.0))
+# From SciPy 1.18 these branch on whether their input holds a NaN, which compiled code cannot.
+branching = [stats.skew, stats.gmean]
 for function in [
-    *(special.logsumexp, special.softmax, stats.skew, stats.zscore, stats.gmean),
+    *(special.logsumexp, special.softmax, stats.zscore, *branching),
     integrate.cumulative_simpson,
     lambda x: Rotation.from_rotvec(x[:3]).apply(x[3:]),
 ]:
@@ -232,8 +234,9 @@ for function in [
         return np.sum(np.sin(function(x)))
 
     expected = (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6
-    for gradient in (gv.grad(loss), gv.jit(gv.grad(loss))):
-        np.testing.assert_allclose(gradient(x) @ direction, expected, atol=1e-8)
+    np.testing.assert_allclose(gv.grad(loss)(x) @ direction, expected, atol=1e-8)
+    if function not in branching:
+        np.testing.assert_allclose(gv.jit(gv.grad(loss))(x) @ direction, expected, atol=1e-8)
 """
 
 

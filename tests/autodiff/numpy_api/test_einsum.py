@@ -58,16 +58,27 @@ def test_random_subscripts_match_numpy():
         (np.kron, [(2, 0), (3, 1, 2)]),
         (lambda a, b: np.vecdot(a, b, axis=0, keepdims=True), [(3, 2), (3, 1)]),
         (lambda a, b: np.cross(a, b, axis=0), [(3, 2), (3, 1)]),
-        (np.cross, [(2,), (4, 3)]),
-        (np.cross, [(4, 3), (2,)]),
-        (np.cross, [(4, 2), (2,)]),
         (lambda *xs: np.linalg.multi_dot(xs), [(3,), (3, 9), (9, 2), (2, 8), (8,)]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Arrays of 2-dimensional vectors")
 def test_other_spellings_and_products_match_numpy(function, shapes):
     random = np.random.default_rng(0)
     assert_matches_numpy(function, *(random.normal(size=shape) for shape in shapes))
+
+
+@pytest.mark.parametrize("shapes", [[(2,), (4, 3)], [(4, 3), (2,)], [(4, 2), (2,)]])
+def test_a_cross_product_takes_a_missing_third_component_as_zero(shapes):
+    # NumPy does so only before version 2.5, so the oracle is given the zeros.
+    def padded_cross(*vectors):
+        padded = [np.concatenate([v, np.zeros((*v.shape[:-1], 1))], -1)[..., :3] for v in vectors]
+        return np.cross(*padded)[..., 2 if shapes[0][-1] == shapes[1][-1] else slice(None)]
+
+    random = np.random.default_rng(0)
+    vectors = tuple(random.normal(size=shape) for shape in shapes)
+    value, tangent = gv.jvp(np.cross, vectors, vectors)
+    assert_close(value, padded_cross(*vectors))
+    assert_close(tangent, 2 * padded_cross(*vectors))
+    gv.check_grads(lambda *vectors: gv.jvp(np.cross, vectors, vectors)[0], vectors)
 
 
 def test_a_chain_is_contracted_without_its_outer_product():
