@@ -16,6 +16,8 @@ from gradvalve.autodiff.tensor import Number, Tensor, assignable, contents, snap
 from gradvalve.autodiff.variable import Variable
 from gradvalve.typing import Array
 
+_NO_PARAMS: dict[str, Any] = {}
+"""Shared by records, each of which would otherwise keep a dict for the garbage collector."""
 _WEAK_KINDS: dict[type, type] = {float: float, int: int, Number: float}
 
 
@@ -137,7 +139,7 @@ def implement_ufunc(ufunc: np.ufunc, function: Op | Callable[..., Array]) -> Cal
             and x.dtype.kind == "f"
             and not x.owner.finished
         ):
-            return x.owner.apply(op, (x,), {})
+            return x.owner.apply(op, (x,), _NO_PARAMS)
         return function(*ufunc_operands(ufunc, (x,), dtype))
 
     def binary(x: Any, y: Any, /, *, dtype: Any = None) -> Array:
@@ -146,10 +148,10 @@ def implement_ufunc(ufunc: np.ufunc, function: Op | Callable[..., Array]) -> Cal
         if op and dtype is None:
             if type(x) is Tensor and x.dtype.kind == "f" and not x.owner.finished:
                 if type(y) is float:
-                    return x.owner.apply(op, (x, x.dtype.type(y)), {})
+                    return x.owner.apply(op, (x, x.dtype.type(y)), _NO_PARAMS)
                 is_beside = y.owner is x.owner if type(y) is Tensor else type(y) is np.ndarray
                 if is_beside and y.dtype is x.dtype:
-                    return x.owner.apply(op, (x, y), {})
+                    return x.owner.apply(op, (x, y), _NO_PARAMS)
             elif type(x) is float and type(y) is Tensor and y.dtype.kind == "f":
                 return op(y.dtype.type(x), y)
         return function(*ufunc_operands(ufunc, (x, y), dtype))

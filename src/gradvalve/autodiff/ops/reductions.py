@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradvalve.autodiff.dtypes import INDEX, DType, summing_dtype
+from gradvalve.autodiff.dtypes import FLOAT32, FLOAT64, INDEX, DType, summing_dtype
 from gradvalve.autodiff.kinds import General, Linear, Stepwise
 from gradvalve.autodiff.ops.elementwise import chain
 from gradvalve.autodiff.ops.layout import broadcast, cast, reshaped
@@ -64,7 +64,10 @@ def sum_along(x: Array, axis: int) -> Array:
 
 def _suits_blas(x: Array) -> bool:
     """Whether BLAS can sum the plain array `x` as it lies, with little loss to rounding."""
-    return bool(x.ndim == 2 and x.dtype.char in "fd" and x.flags.forc and max(x.shape) <= 1024)
+    if x.ndim != 2 or (x.dtype is not FLOAT32 and x.dtype is not FLOAT64):
+        return False
+    rows, columns = x.shape
+    return bool(rows <= 1024 and columns <= 1024 and x.flags.forc)
 
 
 @functools.lru_cache(maxsize=64)

@@ -23,7 +23,11 @@ def less_largest(x: Array, axis: int) -> Array:
 
 
 def _log_softmax(x: Array, axis: int) -> Array:
-    shifted = x - np.maximum.reduce(x, axis, keepdims=True)
+    if x.ndim == 2 and axis == 1 and x.shape[1] < min(len(x), 64):
+        # NumPy reduces short rows one at a time, but columns all together.
+        shifted = x - np.maximum.reduce(x.T.copy(), 0)[:, None]
+    else:
+        shifted = x - np.maximum.reduce(x, axis, keepdims=True)
     shifted -= np.log(sum_along(np.exp(shifted), axis))
     return shifted
 
