@@ -12,9 +12,11 @@ def muzero(problem, portable=False):
     loss = with_gradvalve.muzero_loss if portable else own
     params = with_torch.tensors(problem.params, trainable=True)
     data = with_torch.tensors(problem.data)
+    # Made once, as the native step lists its parameters once.
+    collector = gv.GradientCollector(params)
 
     def call():
-        with gv.GradientCollector(params) as collector:
+        with collector:
             value = collector.backward(loss(params, *data))
         return value, collector.grads
 

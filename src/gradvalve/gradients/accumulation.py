@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, ParamSpec
 
 from gradvalve.engines import engine_of_leaf
@@ -20,7 +20,7 @@ from gradvalve.gradients.batching import BatchedArguments
 from gradvalve.gradients.compiling import Compiled
 from gradvalve.gradients.operands import at_least_single, cast, is_number, scalar_for, shape_of
 from gradvalve.gradients.primals import Primals
-from gradvalve.gradients.transforms import named_after, sweep
+from gradvalve.gradients.transforms import checked_loss, named_after, sweep
 from gradvalve.gradients.weighted_sum import (
     add_gradients,
     checked_total,
@@ -77,6 +77,8 @@ def accumulate(
             _warn_of_coupled_rows(engine, args[0])
         shares = [1.0] * len(batch.spans) if reduction == "sum" else batch.shares(engine, weight)
         tally = None if isinstance(f, Compiled) else engine.tally(primals.values)
+        if tally is not None and not has_aux and all(type(share) is float for share in shares):
+            return _tallied(f, primals, tally, batch, shares)
         step = _step(f, args[0], primals, has_aux, tally)
         sums: Arrays = [None] * len(primals.values)
         total, auxes = None, []
@@ -197,6 +199,39 @@ def _step(
     if tally is not None:
         primals.pin(tally.inputs)
     return functools.partial(_sweep, f, primals, has_aux, tally)
+
+
+def _tallied(
+    f: Callable[..., Any], primals: Primals, tally: Tally, batch: _MicroBatches, shares: list[float]
+) -> tuple[Array, Any]:
+    """The usual case on an engine that sums by itself, with little to do between the sweeps.
+
+    Each sweep empties the caches, which makes any work between two of them several times dearer.
+    """
+    engine = primals.engine
+    primals.pin(tally.inputs)
+    weighted = [(span, share) for span, share in zip(batch.spans, shares, strict=True) if share]
+    pieces: Iterable[Any] = (batch.select(span) for span, _ in weighted)
+    if all(engine.is_array(array) and not engine.is_sparse(array) for array, _, _ in batch.entries):
+        pieces = list(pieces)  # Views, which take no memory.
+
+    def flat(args: list[Tree], kwargs: dict[str, Any], inputs: Arrays) -> tuple[Arrays, Arrays]:
+        loss = f(primals.substitute(inputs)[0], *args, **kwargs)
+        return [checked_loss(primals, loss, _CALLER)], []
+
+    heads: dict[tuple[float, Any], Array] = {}
+    values = []
+    for (_, share), piece in zip(weighted, pieces, strict=True):
+        call = functools.partial(flat, *piece)
+        (value,), _, add = tally.vjp(call)
+        if (share, value.dtype) not in heads:
+            heads[share, value.dtype] = engine.scalar(share, value)
+        add([heads[share, value.dtype]])
+        values.append(value)
+    wide = [at_least_single(engine, value) for value in values]
+    total = sum(value * share for value, (_, share) in zip(wide, weighted, strict=True))
+    gradient = primals.arguments[0].gradient(tally.sums(), widen=True)
+    return cast(engine, total, values[-1].dtype), gradient
 
 
 def _whole_step(f: Callable[..., Any], has_aux: bool) -> Callable[..., _Outcome]:

@@ -69,7 +69,12 @@ class GradientCollector:
         if self._recording is not None:
             raise TraceError("GradientCollector: its block is already open. Nest a new collector.")
         # The tree is read again, since a layer may have been frozen or replaced since.
-        self._adopt(self._params, keep_sum=self._accumulate)
+        if self._has_changed():
+            self._adopt(self._params, keep_sum=self._accumulate)
+        elif self._accumulate and not self._is_empty:
+            self._take_back()
+        else:
+            self._reset()
         self._recording = self._primals.engine.record(self._primals.values)
         self._is_closed = False
         return self
@@ -158,8 +163,7 @@ class GradientCollector:
         array([3., 4.])
         """
         self._require_home()
-        leaves, known = flatten(self._params)[0], self._primals.arguments[0].leaves
-        if len(leaves) != len(known) or not all(map(operator.is_, leaves, known)):
+        if self._has_other_leaves():
             # `params[key] = value` counts as an assignment of `params`.
             self.params = self._params
         self._require_fresh()
@@ -248,6 +252,18 @@ class GradientCollector:
         self._weight = 0.0
         self._is_empty = True
         self._is_stale = self._has_used_values
+
+    def _has_other_leaves(self) -> bool:
+        leaves, structure = flatten(self._params)
+        known = self._primals.arguments[0]
+        return structure != known.structure or not all(map(operator.is_, leaves, known.leaves))
+
+    def _has_changed(self) -> bool:
+        """Whether reading the tree again could give other primals. Cheaper than doing so."""
+        primals = self._primals
+        if len(primals.values) != len(primals.arguments[0].leaves) or self._has_other_leaves():
+            return True
+        return not all(map(primals.engine.is_parameter, primals.values))
 
     def _adopt(self, params: Tree, *, keep_sum: bool, must_keep: bool = True) -> None:
         primals = _trainable(params)

@@ -192,9 +192,7 @@ def sweep(
             loss, aux = loss
             carried, frame = take_arrays(engine, aux)
             frames.append(frame)
-        if type(loss) in (int, float):
-            loss = engine.scalar(float(loss), primals.like())
-        return [scalar_loss(engine, loss, caller)], carried
+        return [checked_loss(primals, loss, caller)], carried
 
     if tally is None:
         (value,), carried, pullback = engine.vjp(flat, primals.values, once=True, detach=detach)
@@ -204,6 +202,13 @@ def sweep(
     if head is None:
         return value, aux, []
     return value, aux, pullback([conform(engine, head, value, caller, "the head")])
+
+
+def checked_loss(primals: Primals, loss: Any, caller: str) -> Array:
+    """Return what a function of `primals` returned as a scalar array. A number is a constant."""
+    if type(loss) in (int, float):
+        return primals.engine.scalar(float(loss), primals.like())
+    return scalar_loss(primals.engine, loss, caller)
 
 
 def scalar_loss(engine: Engine, loss: Any, caller: str) -> Array:

@@ -74,12 +74,14 @@ def add_gradients(
 
     With `is_applied`, the gradients already include their weight.
     """
+    is_constant = _is_constant(engine, weight)
     needs_scaling = not is_applied and not (isinstance(weight, float) and weight == 1)
     for index in range(len(gradients)):
         if gradients[index] is None:
             continue
         gradients[index] = at_least_single(engine, gradients[index])
-        gradients[index] = unless_weightless(engine, gradients[index], weight)
+        if not is_constant:
+            gradients[index] = unless_weightless(engine, gradients[index], weight)
         if needs_scaling:
             update_by_scalar(engine, operator.mul, gradients, index, weight)
         if sums[index] is None:

@@ -32,11 +32,14 @@ class _GradTally(Tally):
         self._is_first_sweep = True
 
     def vjp(self, function: FunctionWithAux) -> tuple[Arrays, Arrays, FlatFunction]:
-        with torch.enable_grad(), traces.changed_state(in_transform=True):
-            try:
-                (loss,), aux = self._loan.watching(function)(self.inputs)
-            finally:
-                self._loan.settle()
+        # What two `with` blocks would do, at a fraction of their cost to each micro-batch.
+        was_enabled, STATE.in_transform = torch.is_grad_enabled(), True
+        torch._C._set_grad_enabled(True)
+        try:
+            (loss,), aux = self._forward(function)
+        finally:
+            STATE.in_transform = False
+            torch._C._set_grad_enabled(was_enabled)
 
         def add(heads: Arrays) -> Arrays:
             if loss.requires_grad:
@@ -44,6 +47,12 @@ class _GradTally(Tally):
             return []
 
         return [loss.detach()], [array.detach() for array in aux], add
+
+    def _forward(self, function: FunctionWithAux) -> tuple[Arrays, Arrays]:
+        try:
+            return self._loan.watching(function)(self.inputs)
+        finally:
+            self._loan.settle()
 
     def _sweep(self, loss: torch.Tensor, heads: Arrays) -> None:
         with traces.outside_autocast(self.inputs):

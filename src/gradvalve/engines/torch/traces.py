@@ -7,7 +7,7 @@ do are gathered here.
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -127,14 +127,17 @@ def after_transform(tensor: torch.Tensor) -> torch.Tensor:
     return _functorch.unwrap_if_dead(tensor)
 
 
-@contextmanager
-def outside_autocast(tensors: list[torch.Tensor]) -> Iterator[None]:
+def outside_autocast(tensors: list[torch.Tensor]) -> AbstractContextManager[None]:
     """Turn autocast off. A backward pass must use the dtypes that its forward pass chose."""
+    return _autocast_off(tensors) if torch._C._is_any_autocast_enabled() else nullcontext()
+
+
+@contextmanager
+def _autocast_off(tensors: list[torch.Tensor]) -> Iterator[None]:
     with ExitStack() as stack:
-        if torch._C._is_any_autocast_enabled():
-            for device in {"cpu", *(tensor.device.type for tensor in tensors)}:
-                if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, enabled=False))
+        for device in {"cpu", *(tensor.device.type for tensor in tensors)}:
+            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
         yield
 
 
