@@ -1,3 +1,4 @@
+import gc
 import math
 
 import mpmath
@@ -6,7 +7,7 @@ import pytest
 
 import gradvalve as gv
 from gradvalve.autodiff.op import Op
-from gradvalve.autodiff.taylor import MAX_ORDER, TaylorTrace
+from gradvalve.autodiff.taylor import MAX_ORDER, Series, TaylorTrace
 
 
 def composite(x, library=np):
@@ -125,3 +126,13 @@ def test_a_series_follows_a_custom_rule():
         np.exp, vjp=lambda head, out, x: (2 * out * head,), jvp=slope
     )
     assert gv.derivative(twice_as_steep, 6)(1.0) == pytest.approx(2**6 * math.e)
+
+
+def test_no_series_waits_for_the_garbage_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        gv.derivative(composite, 4)(np.ones(3))
+        assert not [each for each in gc.get_objects() if type(each) is Series]
+    finally:
+        gc.enable()

@@ -120,6 +120,7 @@ class TaylorTrace(Trace):
         self.order = order
         # Set while the series of one of the user's ops is worked out, for the ops in its rules.
         self._shared: dict[Hashable, tuple[Tensor, Sequence[Array]]] | None = None
+        self._unfinished: list[Series] = []
 
     def watch(self, value: Array, direction: Array) -> Tensor:
         """`value + t * direction`. Nothing may write to either afterwards."""
@@ -144,14 +145,16 @@ class TaylorTrace(Trace):
         """Work out every derivative now: laziness would keep all of a program, and recurse."""
         series = [tag for tag in self.split(results)[1] if tag is not None]
         self._shared = {}
+        unfinished = self._unfinished = list(series)
         try:
             with np.errstate(all="ignore"):
                 for order in range(1, self.order + 1):
                     for each in series:
                         each[order]
         finally:
-            self._shared = None
-        for each in series:
+            self._shared, self._unfinished = None, []
+        # A recurrence refers to its own series: the cycle would keep arrays until a collection.
+        for each in unfinished:
             each.recurrence = None
         return results
 
@@ -169,6 +172,7 @@ class TaylorTrace(Trace):
         result = self._wrap(out)
         if self._shared is None:
             return self._completed([result])[0]
+        self._unfinished.append(out)
         self._shared[key] = result, [*values, *tags]
         if op is elementwise.negative:
             self._shared[op, id(out)] = args[0], [out]

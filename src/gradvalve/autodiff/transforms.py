@@ -219,6 +219,7 @@ class CollectorTrace(ReverseTrace):
     def backward(self, loss: Array, head: Array, *, retain: bool) -> tuple[Array, Arrays]:
         """The plain loss, and each Variable's gradient, None where the loss does not reach."""
         loss = self._up_to_here(loss)
+        head = loss.dtype.type(1) if head is None else head
         head = snapshot(self.stripped(self._up_to_here(head)))
         record = self.record_of(loss)
         totals = sweep([] if record is None else [(record, head)], free=not retain)

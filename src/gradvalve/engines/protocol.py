@@ -47,9 +47,9 @@ class Recording:
     def backward(self, loss: Array, head: Array, *, retain: bool) -> tuple[Array, Arrays]:
         """Return the plain loss, and a gradient for each parameter (`None` if not reached).
 
-        `head` has the loss's shape and dtype. The graph walked is freed unless `retain`. Results
-        are detached as by `Engine.vjp(detach=True)`. Raise if a parameter cannot record, or if
-        the engine knows why the loss has no graph.
+        `head` has the loss's shape and dtype, or is `None` for a scalar's 1. The graph walked is
+        freed unless `retain`. Results are detached as by `Engine.vjp(detach=True)`. Raise if a
+        parameter cannot record, or if the engine knows why the loss has no graph.
         """
         raise EngineError(
             "GradientCollector.backward: plain NumPy and JAX arrays record nothing. Use "

@@ -220,9 +220,10 @@ class GradientCollector:
         if type(loss) in (int, float):
             raise _unconnected_error(caller)
         if head is None or not engine.is_floating(loss):
-            loss, head = scalar_loss(engine, loss, caller), 1.0
-        loss = engine.read(loss)
-        head = engine.to_dense(conform(engine, head, loss, caller, "the head"))
+            loss, head = scalar_loss(engine, loss, caller), None
+        else:
+            loss = engine.read(loss)
+            head = engine.to_dense(conform(engine, head, loss, caller, "the head"))
         if is_known_zero(engine, weight):
             return engine.stop_gradient(loss)
         value, gradients = recording.backward(loss, head, retain=retain)

@@ -74,10 +74,10 @@ class GraphRecording(Recording):
     def enabled(self) -> AbstractContextManager[Any]:
         return torch.enable_grad()
 
-    def backward(self, loss: Tensor, head: Tensor, *, retain: bool) -> tuple[Tensor, Arrays]:
+    def backward(self, loss: Tensor, head: Tensor | None, *, retain: bool) -> tuple[Tensor, Arrays]:
         return traces.call_uncompiled(self._backward, loss, head, retain)
 
-    def _backward(self, loss: Tensor, head: Tensor, retain: bool) -> tuple[Tensor, Arrays]:
+    def _backward(self, loss: Tensor, head: Tensor | None, retain: bool) -> tuple[Tensor, Arrays]:
         if traces.is_wrapped(loss) and (traces.is_batched(loss) or not loss.requires_grad):
             raise TraceError(
                 "GradientCollector.backward: PyTorch keeps no graph under vmap or forward mode. "
@@ -88,14 +88,19 @@ class GraphRecording(Recording):
         record = (STATE.in_transform or traces.in_func()) and torch.is_grad_enabled()
         # The collector keeps these gradients, so none may be a buffer that the caller writes again:
         # a view of the head, or what a custom rule returned.
-        found = _sweep([loss], [head.clone()], wanted, retain=retain, record=record)
-        kept = iter([_unshared(found, index) for index in range(len(found))])
-        gradients = [next(kept) if leaf.requires_grad else None for leaf in self.parameters]
+        if head is None:
+            found = _run([loss], None, wanted, retain, record)
+        else:
+            found = _sweep([loss], [head.clone()], wanted, retain=retain, record=record)
+        gradients = [_unshared(found, index) for index in range(len(found))]
+        if len(wanted) < len(self.parameters):
+            kept = iter(gradients)
+            gradients = [next(kept) if leaf.requires_grad else None for leaf in self.parameters]
         return loss if record else loss.detach(), gradients
 
     def _recording_parameters(self) -> Arrays:
         wanted = [leaf for leaf in self.parameters if leaf.requires_grad]
-        for leaf in self.parameters:
+        for leaf in self.parameters if len(wanted) < len(self.parameters) else ():
             # A frozen `nn.Parameter` was left out on purpose; a plain tensor, by mistake.
             if not leaf.requires_grad and not (wanted and isinstance(leaf, torch.nn.Parameter)):
                 raise EngineError(
@@ -163,13 +168,17 @@ def _sweep(outputs: Arrays, heads: Arrays, inputs: Arrays, *, retain: bool, reco
     ]
     if not pairs or not inputs:
         return [None] * len(inputs)
-    roots = [output for output, _ in pairs]
+    with traces.outside_inference_mode():
+        seeds = [_head_for(output, head) for output, head in pairs]
+    return _run([output for output, _ in pairs], seeds, inputs, retain, record)
 
+
+def _run(roots: Arrays, seeds: Arrays | None, inputs: Arrays, retain: bool, record: bool) -> Arrays:
     def run() -> Arrays:
         gradients = torch.autograd.grad(
             roots,
             inputs,
-            [_head_for(output, head) for output, head in pairs],
+            seeds,
             retain_graph=retain or record,
             create_graph=record,
             allow_unused=True,
@@ -199,7 +208,7 @@ def _settled(gradient: Tensor | None, primal: Tensor) -> Tensor | None:
         return None
     if primal.layout is not torch.strided:
         return sparse.on_pattern(gradient, primal)
-    if sparse.is_sparse(gradient):
+    if gradient.layout is not torch.strided:
         # Its indices are the very ids that were looked up, which a loader may overwrite.
         return sparse.copied(gradient)
     if gradient._is_view() and not traces.may_be_differentiated(gradient):

@@ -5,6 +5,7 @@ The sums gather in the `.grad` of private leaves that share the primals' memory,
 """
 
 import torch
+from torch.autograd.graph import _engine_run_backward
 
 from gradvalve.engines.protocol import Arrays, FlatFunction, FunctionWithAux, Tally
 from gradvalve.engines.torch import graph, sparse, stand_ins, traces
@@ -56,7 +57,12 @@ class _GradTally(Tally):
 
     def _sweep(self, loss: torch.Tensor, heads: Arrays) -> None:
         with traces.outside_autocast(self.inputs):
-            torch.autograd.backward(loss, heads, inputs=self.inputs)
+            if type(loss) is torch.Tensor:
+                # What `torch.autograd.backward` calls, once it has checked what is known here.
+                arguments = (loss,), tuple(heads), False, False, tuple(self.inputs)
+                _engine_run_backward(*arguments, allow_unreachable=True, accumulate_grad=True)
+            else:
+                torch.autograd.backward(loss, heads, inputs=self.inputs)
         if self._is_first_sweep and any(leaf.grad is None for leaf in self.inputs):
             graph.refuse_hidden_parameters([loss])
             gradients = [leaf.grad for leaf in self.inputs]
