@@ -34,7 +34,8 @@ def at_once(engine, function):
 
 
 def assert_matches_pytorch(engine, name, arrays, options):
-    torch = pytest.importorskip("torch")
+    import torch
+
     tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
     expected = getattr(torch.nn.functional, name)(*tensors, **options)
     (head,) = draw(expected.shape)
@@ -63,7 +64,8 @@ def test_pooling_and_its_gradient_match_pytorch_where_nothing_ties(engine, case)
 
 
 def test_pooled_sizes_match_pytorch():
-    torch = pytest.importorskip("torch")
+    import torch
+
     for length, size, stride, padding, dilation, ceil in np.ndindex(6, 3, 3, 2, 2, 2):
         (x,) = draw((1, length + 1, 5))
         options = (size + 1, stride + 1, padding, dilation + 1, bool(ceil))
