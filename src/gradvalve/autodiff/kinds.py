@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradvalve.autodiff.dtypes import DType
-from gradvalve.autodiff.op import OPS, Op, Params, Protect, Spec, protected
+from gradvalve.autodiff.op import OPS, Op, Params, Protect, Spec, protected, zeros
 from gradvalve.autodiff.tensor import Tensor
 from gradvalve.typing import Array, Shape
 
@@ -209,7 +209,7 @@ class Linear(_Structured):
         if all(tangent is None for tangent in tangents[:count]):
             return None
         filled = [
-            np.broadcast_to(np.zeros((), arg.dtype), arg.shape) if tangent is None else tangent
+            zeros(arg.shape, arg.dtype) if tangent is None else tangent
             for tangent, arg in zip(tangents[:count], args, strict=False)
         ]
         return self(*filled, *args[count:], **params)

@@ -9,6 +9,8 @@ symbolic zero. `kinds.py` derives the rules for whole families of ops.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.tensor import Tensor
 from gradvalve.autodiff.trace import Trace
@@ -27,6 +29,11 @@ class Spec(NamedTuple):
 
     shape: Shape
     dtype: DType
+
+
+def zeros(shape: Shape, dtype: DType) -> Array:
+    """Read-only zeros that take no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def newest_trace(args: Sequence[Array]) -> Trace | None:

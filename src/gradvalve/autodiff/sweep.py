@@ -14,9 +14,10 @@ from gradvalve.autodiff.anomaly import is_watching, require_finite
 from gradvalve.autodiff.checkpoint import Deferred
 from gradvalve.autodiff.dtypes import summing_dtype
 from gradvalve.autodiff.kinds import Linear
+from gradvalve.autodiff.op import zeros
 from gradvalve.autodiff.ops import valves
 from gradvalve.autodiff.ops.elementwise import add, chain
-from gradvalve.autodiff.ops.indexing import gather, scatter_add, zeros
+from gradvalve.autodiff.ops.indexing import gather, scatter_add
 from gradvalve.autodiff.ops.layout import astype, cast
 from gradvalve.autodiff.ops.reductions import sum_to
 from gradvalve.autodiff.record import Heads, Record, Rows

@@ -15,7 +15,8 @@ from gradvalve.autodiff.compressed.pattern import Pattern, pattern_of
 from gradvalve.autodiff.dispatch import implements, unsupported
 from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.numpy_api.operands import converted, operand, promoted
-from gradvalve.autodiff.ops.indexing import gather, scatter_add, zeros
+from gradvalve.autodiff.op import zeros
+from gradvalve.autodiff.ops.indexing import gather, scatter_add
 from gradvalve.autodiff.ops.layout import broadcast, cast, reshaped
 from gradvalve.autodiff.ops.matrices import masked
 from gradvalve.autodiff.ops.products import matrix_transpose

@@ -11,7 +11,8 @@ import numpy as np
 from gradvalve.autodiff.checks import require
 from gradvalve.autodiff.dispatch import unsupported
 from gradvalve.autodiff.dtypes import INDEX
-from gradvalve.autodiff.ops.indexing import scatter_add, zeros
+from gradvalve.autodiff.op import zeros
+from gradvalve.autodiff.ops.indexing import scatter_add
 from gradvalve.autodiff.ops.layout import cast
 from gradvalve.autodiff.ops.reductions import cumsum
 from gradvalve.autodiff.tensor import Tensor, unwrap_finished

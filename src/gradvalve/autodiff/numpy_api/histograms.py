@@ -20,7 +20,8 @@ from gradvalve.autodiff.numpy_api.operands import (
 )
 from gradvalve.autodiff.numpy_api.selection import as_indices
 from gradvalve.autodiff.numpy_api.sorting import searchsorted
-from gradvalve.autodiff.ops.indexing import scatter_add, zeros
+from gradvalve.autodiff.op import zeros
+from gradvalve.autodiff.ops.indexing import scatter_add
 from gradvalve.autodiff.ops.layout import cast, reshaped
 from gradvalve.autodiff.tensor import known_contents
 from gradvalve.typing import Array

@@ -8,7 +8,7 @@ import numpy as np
 from gradvalve.autodiff.dispatch import implements
 from gradvalve.autodiff.methods import ArrayMethods
 from gradvalve.autodiff.numpy_api.operands import converted, known, operand, result_dtype
-from gradvalve.autodiff.ops.indexing import zeros
+from gradvalve.autodiff.op import zeros
 from gradvalve.autodiff.ops.valves import stop_gradient
 from gradvalve.autodiff.tensor import Tensor, is_number
 from gradvalve.typing import Array

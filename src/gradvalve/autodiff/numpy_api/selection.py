@@ -17,8 +17,8 @@ from gradvalve.autodiff.numpy_api.operands import (
     operand,
     promoted,
 )
+from gradvalve.autodiff.op import zeros
 from gradvalve.autodiff.ops import elementwise
-from gradvalve.autodiff.ops.indexing import zeros
 from gradvalve.autodiff.ops.layout import broadcast, cast
 from gradvalve.typing import Array, Shape
 

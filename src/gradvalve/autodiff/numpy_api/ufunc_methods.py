@@ -27,8 +27,9 @@ from gradvalve.autodiff.numpy_api.operands import (
 from gradvalve.autodiff.numpy_api.reductions import merged_last, reduced_axes, without_axes
 from gradvalve.autodiff.numpy_api.shaping import broadcast_to
 from gradvalve.autodiff.numpy_api.writing import store, writes
+from gradvalve.autodiff.op import zeros
 from gradvalve.autodiff.ops import layout, scans
-from gradvalve.autodiff.ops.indexing import gather, scatter_add, zeros
+from gradvalve.autodiff.ops.indexing import gather, scatter_add
 from gradvalve.autodiff.ops.layout import broadcast, cast, moved_axis, reshaped
 from gradvalve.autodiff.ops.reductions import reduced_shape
 from gradvalve.autodiff.ops.scans import part

@@ -8,15 +8,11 @@ import numpy as np
 
 from gradvalve.autodiff.dtypes import INDEX, DType, summing_dtype
 from gradvalve.autodiff.kinds import JointlyLinear, Linear, Stepwise
+from gradvalve.autodiff.op import zeros
 from gradvalve.autodiff.ops.elementwise import where
 from gradvalve.autodiff.ops.layout import all_batched, broadcast, moved_axis, reshaped
 from gradvalve.autodiff.record import Rows
 from gradvalve.typing import Array, Shape
-
-
-def zeros(shape: Shape, dtype: DType) -> Array:
-    """Read-only zeros that take no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def _batch_positions(index: Array) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradvalve.autodiff.dtypes import DType
 from gradvalve.autodiff.kinds import JointlyLinear, Linear
+from gradvalve.autodiff.op import zeros
 from gradvalve.typing import Array, Shape
 
 Ranges = tuple[range, ...]
@@ -150,9 +151,8 @@ def _set_slice(x: Array, values: Array, ranges: Ranges) -> Array:
 def _transpose_set_slice(
     head: Array, wanted: Sequence[Any], x: Array, values: Array, ranges: Ranges
 ) -> list[Array]:
-    zeros = np.broadcast_to(np.zeros((), head.dtype), values.shape)
     return [
-        set_slice(head, zeros, ranges=ranges) if wanted[0] else None,
+        set_slice(head, zeros(values.shape, head.dtype), ranges=ranges) if wanted[0] else None,
         slice_(head, ranges=ranges) if wanted[1] else None,
     ]
 

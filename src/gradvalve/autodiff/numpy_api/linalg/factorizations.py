@@ -16,8 +16,8 @@ from gradvalve.autodiff.numpy_api.linalg.operands import (
     named_like,
     square_matrices,
 )
+from gradvalve.autodiff.op import zeros
 from gradvalve.autodiff.ops import factorizations
-from gradvalve.autodiff.ops.indexing import zeros
 from gradvalve.autodiff.ops.inverses import inverse_or_nan
 from gradvalve.autodiff.ops.matrices import (
     above,
